@@ -1,0 +1,3 @@
+# Defines the target quantd::client.
+include(${CMAKE_CURRENT_LIST_DIR}/Dependencies.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/quantdTargets.cmake)

@@ -1,0 +1,19 @@
+set(simd_sources cpu/simd_code.cc cpu/simd_observe.cc)
+quantd_library(quantd_kernels
+  blocking.cc conformance.cc host_stream.cc observer.cc statistics.cc status.cc tensor.cc text.cc
+  cpu/backend.cc cpu/operations.cc cpu/thread_pool.cc ${simd_sources})
+target_include_directories(quantd_kernels PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(quantd_kernels
+  PUBLIC absl::status absl::statusor absl::strings absl::str_format absl::function_ref
+  PRIVATE hwy::hwy TBB::tbb)
+install(DIRECTORY include/ TYPE INCLUDE)
+
+# Highway includes these once for each target. They load from unaligned
+# addresses on purpose, and are unusably slow unless optimised.
+set_source_files_properties(${simd_sources} PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-fno-sanitize=alignment")
+if(QUANTD_SANITIZE STREQUAL "thread")
+  set_source_files_properties(cpu/thread_pool.cc PROPERTIES
+    SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-fno-sanitize=thread;-DQUANTD_TSAN")
+endif()

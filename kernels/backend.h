@@ -1,0 +1,95 @@
+// Where kernels run. The interface is shaped for a GPU; on the CPU the device's
+// memory is the host's, nothing is staged, and work is done when it is issued.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/ops.h"
+#include "quantd/tensor.h"
+
+namespace quantd::kernels {
+
+// Device memory. Must not outlive its stream; may be dropped while work that
+// uses it is still queued.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// An ordered queue of work for one thread. Work is issued in steps, so that one
+// step can be copied while another runs.
+//
+// The first failure is kept and returned by Await; later work is not run.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Memory that lasts across steps. Its contents start undefined.
+  virtual absl::StatusOr<Buffer> Allocate(int64_t bytes) = 0;
+  // `host` may be reused on return.
+  virtual void Write(Bytes host, void* device) = 0;
+  // `host` is filled by the time this step has been awaited.
+  virtual void Read(const void* device, MutableBytes host) = 0;
+
+  // The device's view of `host` for this step, or null if it is empty. `host`
+  // must stay unchanged until the step is submitted.
+  virtual const void* In(Bytes host) = 0;
+  // Device memory for this step, or null if `host` is empty. It is in `host`
+  // once the step has been awaited.
+  virtual void* Out(MutableBytes host) = 0;
+
+  virtual void Run(const RangeOp& op) = 0;
+  virtual void Run(const MomentsOp& op) = 0;
+  virtual void Run(const QuantizeOp& op) = 0;
+  virtual void Run(const DequantizeOp& op) = 0;
+  virtual void Run(const AdjustOp& op) = 0;
+
+  // Ends the current step.
+  virtual void Submit() = 0;
+  // Waits until at most `pending` submitted steps are unfinished. Host memory is
+  // written only here or while work is issued, so a stream may be dropped, with
+  // its outputs, at any time.
+  virtual absl::Status Await(int pending) = 0;
+
+  absl::Status Finish() {
+    Submit();
+    return Await(0);
+  }
+
+  template <class T>
+  const T* InArray(std::span<const T> host) {
+    return static_cast<const T*>(In(std::as_bytes(host)));
+  }
+  template <class T>
+  T* OutArray(std::span<T> host) {
+    return static_cast<T*>(Out(std::as_writable_bytes(host)));
+  }
+  absl::StatusOr<Buffer> Upload(Bytes host) {
+    absl::StatusOr<Buffer> buffer = Allocate(std::ssize(host));
+    if (buffer.ok()) Write(host, buffer->get());
+    return buffer;
+  }
+};
+
+template <class T>
+T* As(const Buffer& buffer) {
+  return reinterpret_cast<T*>(buffer.get());
+}
+
+// Thread-safe. Must outlive its streams.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // As reports give it: "cpu (AVX2, 8 threads)".
+  virtual std::string Name() const = 0;
+
+  // `bytes` is the most that the caller will hold on the device at once.
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(int64_t bytes) = 0;
+};
+
+// Uses `threads` threads at most; 0 for all that the process may use.
+std::unique_ptr<Backend> NewCpuBackend(int threads = 0);
+
+}  // namespace quantd::kernels

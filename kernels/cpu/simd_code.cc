@@ -1,0 +1,435 @@
+// Scaling, rounding, packing and their inverses. Segments go through in tiles
+// that stay in L1, where every element has a scale of its own: so one loop
+// serves every block shape.
+#include <cmath>
+
+#include "kernels/cpu/simd.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/simd_code.cc"
+#include "hwy/foreach_target.h"
+// Must follow foreach_target.h.
+#include "kernels/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quantd::kernels::cpu::HWY_NAMESPACE {
+
+constexpr int64_t kTile = 1024;
+constexpr int64_t kTilePadding = HWY_MAX_BYTES / sizeof(float);
+
+// The scale and zero point of each element of the current tile.
+class TileScales {
+ public:
+  explicit TileScales(const SegmentScales& source) : source_(source) {}
+
+  HWY_INLINE void MoveTo(int64_t begin, int64_t size) {
+    if (source_.scales == nullptr) return;
+    if (source_.block == 1) {
+      scales = source_.scales + begin;
+      zero_points = source_.zero_points + begin;
+      return;
+    }
+    const hn::ScalableTag<float> d;
+    int64_t block = (begin + source_.phase) / source_.block;
+    int64_t end = (block + 1) * source_.block - source_.phase - begin;
+    if (end >= size && block == filled_with_) return;
+    filled_with_ = end >= size ? block : -1;
+    // Stores run past each block's end, where the next block overwrites them.
+    for (int64_t start = 0; start < size; start = end, end += source_.block, ++block) {
+      const auto scale = hn::Set(d, source_.scales[block]);
+      const auto zero_point = hn::Set(d, source_.zero_points[block]);
+      for (int64_t i = start; i < std::min(end, size); i += Step(d)) {
+        hn::StoreU(scale, d, own_scales_ + i);
+        hn::StoreU(zero_point, d, own_zero_points_ + i);
+      }
+    }
+  }
+
+  const float* scales = own_scales_;
+  const float* zero_points = own_zero_points_;
+
+ private:
+  const SegmentScales source_;
+  int64_t filled_with_ = -1;
+  HWY_ALIGN float own_scales_[kTile + kTilePadding];
+  HWY_ALIGN float own_zero_points_[kTile + kTilePadding];
+};
+
+HWY_INLINE Segment TileOf(const Segment& segment, int64_t begin) {
+  Segment tile = segment;
+  tile.data = ElementAt(segment.data, segment.dtype, begin);
+  tile.size = std::min(kTile, segment.size - begin);
+  if (!tile.factors.per_row && tile.factors.forward != nullptr) tile.factors.forward += begin;
+  if (!tile.factors.per_row && tile.factors.inverse != nullptr) tile.factors.inverse += begin;
+  return tile;
+}
+
+template <class Body>
+HWY_INLINE void WithStorage(DType storage, const Body& body) {
+  if (ElementBytes(storage) == 1) return body(uint8_t{});
+  if (ElementBytes(storage) == 2) return body(uint16_t{});
+  body(uint32_t{});
+}
+
+// Stores a tile of codes as elements `first` onwards of `codes`.
+HWY_INLINE void Pack(const uint32_t* words, int64_t size, const Grid& grid, void* codes,
+                     int64_t first) {
+  HWY_ALIGN uint16_t pairs[kTile / 2];
+  void* out = grid.packed ? static_cast<void*>(pairs) : ElementAt(codes, grid.storage, first);
+  WithStorage(grid.storage, [&](auto stored) HWY_ATTR {
+    ForVectors(size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+      for (int64_t i = begin; i < end; i += Step(d)) {
+        StoreWords<decltype(stored)>(d, LoadWords<uint32_t>(d, words, i), out, i);
+      }
+    });
+  });
+  if (!grid.packed) return;
+  ForVectors<uint16_t>(size / 2, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+    const hn::Rebind<uint8_t, decltype(d)> db;
+    uint8_t* bytes = static_cast<uint8_t*>(codes) + first / 2;
+    for (int64_t i = begin; i < end; i += Step(d)) {
+      const auto pair = hn::And(hn::LoadU(d, pairs + i), hn::Set(d, 0x0F0F));
+      hn::StoreU(hn::TruncateTo(db, hn::Or(pair, hn::ShiftRight<4>(pair))), db, bytes + i);
+    }
+  });
+}
+
+HWY_INLINE void Unpack(const void* codes, int64_t first, int64_t size, const Grid& grid,
+                       uint32_t* words) {
+  HWY_ALIGN uint16_t pairs[kTile / 2];
+  if (grid.packed) {
+    ForVectors<uint16_t>(size / 2, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+      const hn::Rebind<uint8_t, decltype(d)> db;
+      const uint8_t* bytes = static_cast<const uint8_t*>(codes) + first / 2;
+      for (int64_t i = begin; i < end; i += Step(d)) {
+        const auto byte = hn::PromoteTo(d, hn::LoadU(db, bytes + i));
+        hn::StoreU(hn::And(hn::Or(byte, hn::ShiftLeft<4>(byte)), hn::Set(d, 0x0F0F)), d, pairs + i);
+      }
+    });
+  }
+  const void* in = grid.packed ? static_cast<void*>(pairs) : ElementAt(codes, grid.storage, first);
+  WithStorage(grid.storage, [&](auto stored) HWY_ATTR {
+    ForVectors(size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+      for (int64_t i = begin; i < end; i += Step(d)) {
+        StoreWords<uint32_t>(d, LoadWords<decltype(stored)>(d, in, i), words, i);
+      }
+    });
+  });
+}
+
+// ErrorSums for one tile, in lanes of f32.
+template <class D>
+struct LaneSums {
+  HWY_INLINE LaneSums() {
+    signal = noise = max_error = max_magnitude = clipped = overflowed = hn::Zero(D());
+  }
+
+  HWY_INLINE void Add(hn::Vec<D> x, hn::Vec<D> restored) {
+    const auto error = hn::Sub(x, restored);
+    signal = hn::MulAdd(x, x, signal);
+    noise = hn::MulAdd(error, error, noise);
+    max_error = hn::Max(max_error, hn::Abs(error));
+    max_magnitude = hn::Max(max_magnitude, hn::Abs(x));
+  }
+
+  static HWY_INLINE void Count(hn::Mask<D> mask, hn::Vec<D>& count) {
+    count = hn::Add(count, hn::IfThenElseZero(mask, hn::Set(D(), 1.0F)));
+  }
+
+  HWY_INLINE void AddTo(ErrorSums& sums) const {
+    const D d;
+    sums.signal += hn::GetLane(hn::SumOfLanes(d, signal));
+    sums.noise += hn::GetLane(hn::SumOfLanes(d, noise));
+    sums.max_error = AtLeast(hn::GetLane(hn::MaxOfLanes(d, max_error)), sums.max_error);
+    sums.max_magnitude = AtLeast(hn::GetLane(hn::MaxOfLanes(d, max_magnitude)), sums.max_magnitude);
+    sums.clipped += static_cast<int64_t>(hn::GetLane(hn::SumOfLanes(d, clipped)));
+    sums.overflowed += static_cast<int64_t>(hn::GetLane(hn::SumOfLanes(d, overflowed)));
+  }
+
+  hn::Vec<D> signal, noise, max_error, max_magnitude, clipped, overflowed;
+};
+
+// Squares in f32 overflow or vanish for extreme values, and are not finite for
+// NaN and infinity. Such tiles are summed again in double, which also finds the
+// element at fault.
+HWY_INLINE void RepairSums(const Segment& tile, const float* restored, ErrorSums& sums) {
+  constexpr float kTiny = 1e-15F;
+  const auto vanishes = [](float largest) { return largest > 0 && largest < kTiny; };
+  if (std::isfinite(sums.signal + sums.noise) && !vanishes(sums.max_error) &&
+      !vanishes(sums.max_magnitude)) {
+    return;
+  }
+  sums.signal = sums.noise = 0;
+  for (int64_t i = 0; i < tile.size; ++i) {
+    sums.AddElement(LoadFloat(tile.data, tile.dtype, i), restored[i], i);
+  }
+}
+
+// The vector form of Encode. Returns the restored values.
+template <Coding kCoding, class D>
+HWY_INLINE hn::Vec<D> EncodeLanes(D d, hn::Vec<D> x, const float* scales, const float* zero_points,
+                                  const Grid& grid, hn::Vec<Words<D>>& code, LaneSums<D>& sums) {
+  const auto clamp = [&](auto v) HWY_ATTR {
+    return hn::Min(hn::Max(v, hn::Set(d, grid.min)), hn::Set(d, grid.max));
+  };
+  if constexpr (kCoding == Coding::kFixedPoint) {
+    const auto bound = hn::Set(d, grid.bound);
+    const auto multiplier = hn::Set(d, grid.multiplier);
+    const auto rounded = hn::Round(hn::Mul(hn::Min(hn::Max(x, hn::Neg(bound)), bound), multiplier));
+    const auto held = clamp(rounded);
+    sums.Count(hn::Gt(hn::Abs(x), bound), sums.clipped);
+    sums.Count(hn::Ne(held, rounded), sums.overflowed);
+    code = hn::BitCast(Words<D>(), hn::ConvertTo(Ints<D>(), held));
+    return hn::Div(hn::Add(held, hn::Zero(d)), multiplier);
+  } else {
+    const auto scale = hn::LoadU(d, scales);
+    const auto steps = hn::IfThenZeroElse(hn::Eq(scale, hn::Zero(d)), hn::Div(x, scale));
+    if constexpr (kCoding == Coding::kFloat) {
+      sums.Count(hn::Gt(hn::Abs(steps), hn::Set(d, grid.format.overflow)), sums.clipped);
+      return hn::Mul(RoundToMini(d, steps, grid.format, code), scale);
+    } else {
+      const auto zero_point = hn::LoadU(d, zero_points);
+      const auto shifted = hn::Add(hn::Round(steps), zero_point);
+      const auto held = clamp(shifted);
+      sums.Count(hn::Ne(held, shifted), sums.clipped);
+      // Adding 1.5 * 2^23 leaves a 16-bit integer in the low bits.
+      code = hn::BitCast(Words<D>(), hn::Add(held, hn::Set(d, 12582912.0F)));
+      return hn::Mul(hn::Sub(held, zero_point), scale);
+    }
+  }
+}
+
+// `grid` and `tile` are copies, so that stores cannot alias them.
+template <DType kType, Coding kCoding>
+HWY_NOINLINE ErrorSums EncodeTile(const Segment tile, const TileScales& tile_scales,
+                                  const Grid grid, uint32_t* HWY_RESTRICT words,
+                                  float* HWY_RESTRICT restored, void* emulated) {
+  ErrorSums sums;
+  const float* scales = tile_scales.scales;
+  const float* zero_points = tile_scales.zero_points;
+  const Factors factors = tile.factors;
+  ForVectors(tile.size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+    const Words<decltype(d)> du;
+    LaneSums<decltype(d)> lanes;
+    for (int64_t i = begin; i < end; i += Step(d)) {
+      const auto x = LoadFloats<kType>(d, tile.data, i);
+      auto value = x;
+      if (factors.forward != nullptr) {
+        value = hn::Mul(value, LoadFactors(d, factors.forward, factors.per_row, i));
+      }
+      auto code = hn::Zero(du);
+      value = EncodeLanes<kCoding>(d, value, scales + i, zero_points + i, grid, code, lanes);
+      if (factors.forward != nullptr) {
+        value = hn::Mul(value, LoadFactors(d, factors.inverse, factors.per_row, i));
+      }
+      if (emulated != nullptr) value = StoreFloats<kType>(d, value, emulated, i);
+      hn::StoreU(code, du, words + i);
+      hn::StoreU(value, d, restored + i);
+      lanes.Add(x, value);
+    }
+    lanes.AddTo(sums);
+  });
+  RepairSums(tile, restored, sums);
+  return sums;
+}
+
+ErrorSums EncodeSegmentImpl(const Segment& segment, const SegmentScales& scales, const Grid& grid,
+                            void* codes, void* emulated) {
+  decltype(&EncodeTile<DType::kF32, Coding::kInteger>) encode = nullptr;
+  WithFloatType(segment.dtype, [&](auto type) HWY_ATTR {
+    constexpr DType kType = decltype(type)::value;
+    encode = grid.coding == Coding::kInteger ? &EncodeTile<kType, Coding::kInteger>
+             : grid.coding == Coding::kFloat ? &EncodeTile<kType, Coding::kFloat>
+                                             : &EncodeTile<kType, Coding::kFixedPoint>;
+  });
+  ErrorSums sums;
+  TileScales tile_scales(scales);
+  HWY_ALIGN uint32_t words[kTile];
+  HWY_ALIGN float restored[kTile];
+  for (int64_t begin = 0; begin < segment.size; begin += kTile) {
+    const Segment tile = TileOf(segment, begin);
+    tile_scales.MoveTo(begin, tile.size);
+    sums.Add(
+        encode(tile, tile_scales, grid, words, restored, ElementAt(emulated, tile.dtype, begin)),
+        begin);
+    if (codes != nullptr) Pack(words, tile.size, grid, codes, begin);
+  }
+  return sums;
+}
+
+// The vector form of Decode.
+template <class D>
+HWY_INLINE hn::Vec<D> DecodeLanes(D d, hn::Vec<Words<D>> bits, const float* scales,
+                                  const float* zero_points, const Grid& grid) {
+  if (grid.coding == Coding::kPlain) {
+    if (grid.storage == DType::kF16) return WidenLanes<DType::kF16>(d, bits);
+    if (grid.storage == DType::kBF16) return WidenLanes<DType::kBF16>(d, bits);
+    return WidenLanes<DType::kF32>(d, bits);
+  }
+  if (grid.coding == Coding::kFloat) {
+    return hn::Mul(MiniValue(d, bits, grid.format), hn::LoadU(d, scales));
+  }
+  const int shift = SignExtension(grid.storage, grid.packed);
+  const auto code = hn::ConvertTo(
+      d, hn::ShiftRightSame(hn::BitCast(Ints<D>(), hn::ShiftLeftSame(bits, shift)), shift));
+  if (grid.coding == Coding::kFixedPoint) return hn::Div(code, hn::Set(d, grid.multiplier));
+  return hn::Mul(hn::Sub(code, hn::LoadU(d, zero_points)), hn::LoadU(d, scales));
+}
+
+ErrorSums DecodeSegmentImpl(const Segment& codes, const SegmentScales& scales, const Grid& grid,
+                            void* values) {
+  ErrorSums sums;
+  TileScales tile_scales(scales);
+  HWY_ALIGN uint32_t words[kTile];
+  const Factors factors = codes.factors;
+  for (int64_t first = 0; first < codes.size; first += kTile) {
+    const int64_t size = std::min(kTile, codes.size - first);
+    tile_scales.MoveTo(first, size);
+    Unpack(codes.data, first, size, grid, words);
+    WithFloatType(codes.dtype, [&](auto type) HWY_ATTR {
+      ForVectors(size, [&, grid](auto d, int64_t begin, int64_t end) HWY_ATTR {
+        for (int64_t i = begin; i < end; i += Step(d)) {
+          auto value = DecodeLanes(d, LoadWords<uint32_t>(d, words, i), tile_scales.scales + i,
+                                   tile_scales.zero_points + i, grid);
+          if (factors.inverse != nullptr) {
+            value = hn::Mul(value, LoadFactors(d, factors.inverse, factors.per_row, first + i));
+          }
+          const auto finite =
+              hn::IsFinite(StoreFloats<decltype(type)::value>(d, value, values, first + i));
+          if (HWY_UNLIKELY(!hn::AllTrue(d, finite))) {
+            const int64_t bad = first + i + hn::FindFirstTrue(d, hn::Not(finite));
+            sums.first_bad_output = std::min(sums.first_bad_output, bad);
+          }
+        }
+      });
+    });
+  }
+  return sums;
+}
+
+// The vector forms of Adjust and RescaleFails. Returns the values as stored.
+template <DType kType, class D>
+HWY_INLINE hn::Vec<D> AdjustLanes(D d, hn::Vec<D> x, hn::Vec<D> operand, float bound,
+                                  Adjustment kind, void* values, int64_t i, LaneSums<D>& sums) {
+  if (kind == Adjustment::kClip) {
+    const auto low = hn::Sub(hn::Set(d, -bound), operand);
+    const auto high = hn::Sub(hn::Set(d, bound), operand);
+    return StoreFloats<kType>(
+        d, hn::IfThenElse(hn::Lt(x, low), low, hn::IfThenElse(hn::Gt(x, high), high, x)), values,
+        i);
+  }
+  const bool one_plus = kind == Adjustment::kDivideOnePlus;
+  const auto offset = hn::Set(d, one_plus ? 1.0F : 0.0F);
+  const auto wanted = kind == Adjustment::kMultiply
+                          ? hn::Mul(x, operand)
+                          : hn::Div(one_plus ? hn::Add(offset, x) : x, operand);
+  const auto stored = StoreFloats<kType>(d, hn::Sub(wanted, offset), values, i);
+  const auto allowed =
+      hn::Add(hn::Mul(hn::Abs(wanted), hn::Set(d, kRescaleTolerance)), hn::Set(d, kRescaleSlack));
+  sums.Count(hn::Not(hn::Le(hn::Abs(hn::Sub(hn::Add(offset, stored), wanted)), allowed)),
+             sums.overflowed);
+  return stored;
+}
+
+ErrorSums AdjustSegmentImpl(const Segment& segment, Adjustment kind, float bound, void* values) {
+  ErrorSums sums;
+  HWY_ALIGN float stored[kTile];
+  for (int64_t first = 0; first < segment.size; first += kTile) {
+    const Segment tile = TileOf(segment, first);
+    ErrorSums part;
+    WithFloatType(tile.dtype, [&](auto type) HWY_ATTR {
+      constexpr DType kType = decltype(type)::value;
+      ForVectors(tile.size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+        LaneSums<decltype(d)> lanes;
+        for (int64_t i = begin; i < end; i += Step(d)) {
+          const auto x = LoadFloats<kType>(d, tile.data, i);
+          const auto operand = tile.factors.forward == nullptr
+                                   ? hn::Zero(d)
+                                   : LoadFactors(d, tile.factors.forward, tile.factors.per_row, i);
+          const auto value =
+              AdjustLanes<kType>(d, x, operand, bound, kind, values, first + i, lanes);
+          hn::StoreU(value, d, stored + i);
+          lanes.Count(hn::Ne(value, x), lanes.clipped);
+          lanes.Add(x, value);
+        }
+        lanes.AddTo(part);
+      });
+    });
+    RepairSums(tile, stored, part);
+    sums.Add(part, first);
+  }
+  return sums;
+}
+
+// Scales are few beside elements, so they go through the scalar rules, which
+// are compiled here to get the target's rounding instructions.
+int64_t ChooseScalesImpl(const QuantizeOp& op, int64_t first, int64_t count, const float* min,
+                         const float* max, float* scales, float* zero_points) {
+  const ScaleRule rule = op.rule;
+  const Grid grid = op.grid;
+  const bool lpbq = rule.multiplier_bits > 0;
+  int64_t degenerate = 0;
+  const auto keep = [&](int64_t i, const BlockScale& block) HWY_ATTR {
+    scales[i] = block.scale;
+    zero_points[i] = block.zero_point;
+    degenerate += block.degenerate ? 1 : 0;
+    if (op.scales != nullptr) StoreBits(block.stored, op.scales, rule.type, first + i);
+    if (op.zero_points != nullptr) {
+      StoreBits(static_cast<int32_t>(block.zero_point), op.zero_points, grid.storage, first + i);
+    }
+  };
+  for (int64_t i = 0; i < count; ++i) {
+    const BlockScale block = ChooseScale(min[i], max[i], rule, grid);
+    if (lpbq) {
+      scales[i] = block.scale;
+    } else {
+      keep(i, block);
+    }
+  }
+  for (int64_t begin = 0; lpbq && begin < count; begin += rule.blocks_per_channel) {
+    const int64_t end = begin + rule.blocks_per_channel;
+    const float channel = ChannelScale(*std::max_element(scales + begin, scales + end), rule);
+    if (op.channel_scales != nullptr) {
+      op.channel_scales[(first + begin) / rule.blocks_per_channel] = channel;
+    }
+    for (int64_t i = begin; i < end; ++i) {
+      const float multiplier = ScaleMultiplier(scales[i], channel, rule);
+      if (op.multipliers != nullptr) op.multipliers[first + i] = static_cast<uint8_t>(multiplier);
+      keep(i, MultipliedScale(multiplier, channel, rule));
+    }
+  }
+  return degenerate;
+}
+
+}  // namespace quantd::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace quantd::kernels::cpu {
+
+HWY_EXPORT(ChooseScalesImpl);
+HWY_EXPORT(EncodeSegmentImpl);
+HWY_EXPORT(DecodeSegmentImpl);
+HWY_EXPORT(AdjustSegmentImpl);
+
+int64_t ChooseScales(const QuantizeOp& op, int64_t first, int64_t count, const float* min,
+                     const float* max, float* scales, float* zero_points) {
+  return HWY_DYNAMIC_DISPATCH(ChooseScalesImpl)(op, first, count, min, max, scales, zero_points);
+}
+
+ErrorSums EncodeSegment(const Segment& segment, const SegmentScales& scales, const Grid& grid,
+                        void* codes, void* emulated) {
+  return HWY_DYNAMIC_DISPATCH(EncodeSegmentImpl)(segment, scales, grid, codes, emulated);
+}
+
+ErrorSums DecodeSegment(const Segment& codes, const SegmentScales& scales, const Grid& grid,
+                        void* values) {
+  return HWY_DYNAMIC_DISPATCH(DecodeSegmentImpl)(codes, scales, grid, values);
+}
+
+ErrorSums AdjustSegment(const Segment& segment, Adjustment kind, float bound, void* values) {
+  return HWY_DYNAMIC_DISPATCH(AdjustSegmentImpl)(segment, kind, bound, values);
+}
+
+}  // namespace quantd::kernels::cpu
+#endif

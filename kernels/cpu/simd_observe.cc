@@ -1,0 +1,234 @@
+// Ranges and moments. Ranges are taken over OrderKeys, which keep NaN and let
+// 16-bit floats be compared without widening them.
+#include <limits>
+
+#include "kernels/cpu/simd.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/simd_observe.cc"
+#include "hwy/foreach_target.h"
+// Must follow foreach_target.h.
+#include "kernels/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quantd::kernels::cpu::HWY_NAMESPACE {
+
+template <class V>
+HWY_INLINE V Keys(V bits) {
+  const hn::DFromV<V> d;
+  const auto magnitude = hn::Set(d, std::numeric_limits<hn::TFromV<V>>::max());
+  return hn::Xor(bits, hn::And(hn::BroadcastSignBit(bits), magnitude));
+}
+
+// The bits of elements times their factors.
+template <DType kType, class DI>
+HWY_INLINE hn::Vec<DI> ScaledBits(DI di, const void* data, const Factors& factors, int64_t index) {
+  const hn::Rebind<float, DI> d;
+  auto x = LoadFloats<kType>(d, data, index);
+  if (factors.forward != nullptr) {
+    x = hn::Mul(x, LoadFactors(d, factors.forward, factors.per_row, index));
+  }
+  return hn::BitCast(di, x);
+}
+
+// `load(d, row, col)` gives the bits of elements in lanes of type Key.
+template <class Key, DType kKeyType, class Load>
+HWY_INLINE void FoldColumns(int64_t rows, int64_t cols, float* min, float* max, const Load& load) {
+  // Several rows at once spare trips to the accumulators and keep more loads in flight.
+  constexpr int64_t kRowsAtOnce = 8;
+  HWY_ALIGN Key low[kStripCols];
+  HWY_ALIGN Key high[kStripCols];
+  std::fill_n(low, cols, std::numeric_limits<Key>::max());
+  std::fill_n(high, cols, std::numeric_limits<Key>::min());
+  const auto fold = [&](int64_t row, auto count) HWY_ATTR {
+    ForVectors<Key>(cols, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+      for (int64_t col = begin; col < end; col += Step(d)) {
+        auto least = hn::LoadU(d, low + col);
+        auto most = hn::LoadU(d, high + col);
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < decltype(count)::value; ++i) {
+          const auto keys = Keys(load(d, row + i, col));
+          least = hn::Min(least, keys);
+          most = hn::Max(most, keys);
+        }
+        hn::StoreU(least, d, low + col);
+        hn::StoreU(most, d, high + col);
+      }
+    });
+  };
+  int64_t row = 0;
+  for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce) {
+    fold(row, std::integral_constant<int64_t, kRowsAtOnce>());
+  }
+  for (; row < rows; ++row) fold(row, std::integral_constant<int64_t, 1>());
+
+  ForVectors(cols, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+    const hn::Rebind<Key, decltype(d)> dk;
+    for (int64_t col = begin; col < end; col += Step(d)) {
+      hn::StoreU(Keys(hn::LoadU(dk, low + col)), dk, low + col);
+      hn::StoreU(Keys(hn::LoadU(dk, high + col)), dk, high + col);
+      hn::StoreU(LoadFloats<kKeyType>(d, low, col), d, min + col);
+      hn::StoreU(LoadFloats<kKeyType>(d, high, col), d, max + col);
+    }
+  });
+}
+
+void RangeOfColumnsImpl(const Segment& first, int64_t rows, int64_t stride, float* min,
+                        float* max) {
+  WithFloatType(first.dtype, [&](auto type) HWY_ATTR {
+    constexpr DType kType = decltype(type)::value;
+    using Key = hwy::SignedFromSize<ElementBytes(kType)>;
+    const auto* data = static_cast<const Key*>(first.data);
+    if (first.factors.forward == nullptr) {
+      return FoldColumns<Key, kType>(rows, first.size, min, max,
+                                     [data, stride](auto d, int64_t row, int64_t col) HWY_ATTR {
+                                       return hn::LoadU(d, data + row * stride + col);
+                                     });
+    }
+    FoldColumns<int32_t, DType::kF32>(
+        rows, first.size, min, max, [&](auto d, int64_t row, int64_t col) HWY_ATTR {
+          Factors factors = first.factors;
+          if (factors.per_row) factors.forward += row;
+          return ScaledBits<kType>(d, data + row * stride, factors, col);
+        });
+  });
+}
+
+template <DType kType, bool kMagnitude, class DI>
+HWY_INLINE void FoldRuns(DI d, const Segment& segment, int64_t run, float* min, float* max) {
+  const Factors factors = segment.factors;
+  const void* data = segment.data;
+  const auto keys_at = [&](int64_t index) HWY_ATTR {
+    const auto bits = ScaledBits<kType>(d, data, factors, index);
+    return kMagnitude ? hn::And(bits, hn::Set(d, 0x7FFFFFFF)) : Keys(bits);
+  };
+  for (int64_t begin = 0, out = 0; begin < segment.size; begin += run, ++out) {
+    // The last vector may overlap the one before, which a range does not mind.
+    const int64_t last = begin + run - Step(d);
+    auto least = keys_at(last);
+    auto most = least;
+    for (int64_t i = begin; i < last; i += Step(d)) {
+      const auto keys = keys_at(i);
+      least = hn::Min(least, keys);
+      most = hn::Max(most, keys);
+    }
+    max[out] = BitsAs<float>(OrderKey(hn::GetLane(hn::MaxOfLanes(d, most))));
+    if constexpr (!kMagnitude) {
+      min[out] = BitsAs<float>(OrderKey(hn::GetLane(hn::MinOfLanes(d, least))));
+    }
+  }
+}
+
+template <bool kMagnitude>
+HWY_INLINE void FoldRuns(const Segment& segment, int64_t run, float* min, float* max) {
+  WithFloatType(segment.dtype, [&](auto type) HWY_ATTR {
+    constexpr DType kType = decltype(type)::value;
+    const hn::ScalableTag<int32_t> full;
+    if (run >= Step(full)) return FoldRuns<kType, kMagnitude>(full, segment, run, min, max);
+    FoldRuns<kType, kMagnitude>(hn::CappedTag<int32_t, 1>(), segment, run, min, max);
+  });
+}
+
+void RangeOfRunsImpl(const Segment& segment, int64_t run, float* min, float* max) {
+  FoldRuns<false>(segment, run, min, max);
+}
+
+void MagnitudeOfRunsImpl(const Segment& segment, int64_t run, float* magnitudes) {
+  FoldRuns<true>(segment, run, nullptr, magnitudes);
+}
+
+void MergeRangesImpl(const float* min, const float* max, int64_t count, float* into_min,
+                     float* into_max) {
+  ForVectors(count, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+    const Ints<decltype(d)> di;
+    const auto keys_at = [&](const float* values) HWY_ATTR {
+      const auto bits = hn::BitCast(di, hn::LoadU(d, values));
+      return Keys(hn::IfThenZeroElse(hn::Eq(bits, hn::Set(di, INT32_MIN)), bits));
+    };
+    for (int64_t i = begin; i < end; i += Step(d)) {
+      const auto least = hn::Min(keys_at(min + i), keys_at(into_min + i));
+      const auto most = hn::Max(keys_at(max + i), keys_at(into_max + i));
+      hn::StoreU(hn::BitCast(d, Keys(least)), d, into_min + i);
+      hn::StoreU(hn::BitCast(d, Keys(most)), d, into_max + i);
+    }
+  });
+}
+
+template <DType kType, class D>
+HWY_INLINE hn::Vec<D> LoadDoubles(D d, const void* data, int64_t index) {
+  return hn::PromoteTo(d, LoadFloats<kType>(hn::Rebind<float, D>(), data, index));
+}
+
+void SumColumnsImpl(const Segment& segment, double* sum, double* sum_squares) {
+  WithFloatType(segment.dtype, [&](auto type) HWY_ATTR {
+    ForVectors<double>(segment.size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+      for (int64_t i = begin; i < end; i += Step(d)) {
+        const auto x = LoadDoubles<decltype(type)::value>(d, segment.data, i);
+        hn::StoreU(hn::Add(x, hn::LoadU(d, sum + i)), d, sum + i);
+        hn::StoreU(hn::MulAdd(x, x, hn::LoadU(d, sum_squares + i)), d, sum_squares + i);
+      }
+    });
+  });
+}
+
+void SumRunImpl(const Segment& segment, double& sum, double& sum_squares) {
+  WithFloatType(segment.dtype, [&](auto type) HWY_ATTR {
+    ForVectors<double>(segment.size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+      auto values = hn::Zero(d);
+      auto squares = hn::Zero(d);
+      for (int64_t i = begin; i < end; i += Step(d)) {
+        const auto x = LoadDoubles<decltype(type)::value>(d, segment.data, i);
+        values = hn::Add(values, x);
+        squares = hn::MulAdd(x, x, squares);
+      }
+      sum += hn::GetLane(hn::SumOfLanes(d, values));
+      sum_squares += hn::GetLane(hn::SumOfLanes(d, squares));
+    });
+  });
+}
+
+const char* SimdTargetImpl() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace quantd::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace quantd::kernels::cpu {
+
+HWY_EXPORT(SimdTargetImpl);
+HWY_EXPORT(RangeOfColumnsImpl);
+HWY_EXPORT(RangeOfRunsImpl);
+HWY_EXPORT(MagnitudeOfRunsImpl);
+HWY_EXPORT(MergeRangesImpl);
+HWY_EXPORT(SumColumnsImpl);
+HWY_EXPORT(SumRunImpl);
+
+const char* SimdTarget() { return HWY_DYNAMIC_DISPATCH(SimdTargetImpl)(); }
+
+void RangeOfColumns(const Segment& first, int64_t rows, int64_t stride, float* min, float* max) {
+  HWY_DYNAMIC_DISPATCH(RangeOfColumnsImpl)(first, rows, stride, min, max);
+}
+
+void RangeOfRuns(const Segment& segment, int64_t run, float* min, float* max) {
+  HWY_DYNAMIC_DISPATCH(RangeOfRunsImpl)(segment, run, min, max);
+}
+
+void MagnitudeOfRuns(const Segment& segment, int64_t run, float* magnitudes) {
+  HWY_DYNAMIC_DISPATCH(MagnitudeOfRunsImpl)(segment, run, magnitudes);
+}
+
+void MergeRanges(const float* min, const float* max, int64_t count, float* into_min,
+                 float* into_max) {
+  HWY_DYNAMIC_DISPATCH(MergeRangesImpl)(min, max, count, into_min, into_max);
+}
+
+void SumColumns(const Segment& segment, double* sum, double* sum_squares) {
+  HWY_DYNAMIC_DISPATCH(SumColumnsImpl)(segment, sum, sum_squares);
+}
+
+void SumRun(const Segment& segment, double& sum, double& sum_squares) {
+  HWY_DYNAMIC_DISPATCH(SumRunImpl)(segment, sum, sum_squares);
+}
+
+}  // namespace quantd::kernels::cpu
+#endif

@@ -1,0 +1,34 @@
+#include "kernels/host_stream.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "kernels/status.h"
+#include "kernels/text.h"
+
+namespace quantd::kernels {
+
+absl::StatusOr<Buffer> HostStream::Allocate(int64_t bytes) {
+  // Page faults cost more than the kernels do, unless the pages are huge.
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  const bool huge = bytes >= 2 * kHugePage;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, huge ? kHugePage : 64, bytes) != 0) {
+    return Error(absl::StatusCode::kResourceExhausted,
+                 "the machine could not spare %s; lower the memory budget", ByteString(bytes));
+  }
+  if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+  return Buffer(static_cast<std::byte*>(memory), [](std::byte* data) { std::free(data); });
+}
+
+void HostStream::Write(Bytes host, void* device) {
+  std::copy(host.begin(), host.end(), static_cast<std::byte*>(device));
+}
+
+void HostStream::Read(const void* device, MutableBytes host) {
+  std::copy_n(static_cast<const std::byte*>(device), host.size(), host.begin());
+}
+
+}  // namespace quantd::kernels

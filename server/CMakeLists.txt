@@ -1,0 +1,18 @@
+quantd_library(quantd_server
+  backends.cc log.cc memory_budget.cc server.cc
+  methods/block_format.cc methods/dequantize.cc methods/fold.cc methods/methods.cc methods/nnue.cc
+  methods/pass.cc methods/per_block.cc methods/plan.cc methods/qdq.cc methods/slabs.cc
+  methods/smoother.cc methods/smoothquant.cc
+  rpc/observe_call.cc rpc/service.cc rpc/tensor_calls.cc
+  sessions/ingest.cc sessions/sessions.cc sessions/snapshot.cc
+  store/database.cc store/documents.cc store/entries.cc store/schema.cc store/sessions.cc
+  store/sqlite.cc store/writers.cc)
+target_compile_definitions(quantd_server PUBLIC QUANTD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(quantd_server
+  PUBLIC quantd_proto
+  PRIVATE absl::cleanup gRPC::grpc++_reflection nlohmann_json::nlohmann_json spdlog::spdlog
+          SQLite::SQLite3)
+
+quantd_program(quantd main.cc)
+target_link_libraries(quantd PRIVATE quantd_server CLI11::CLI11)
+install(TARGETS quantd)

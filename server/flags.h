@@ -1,0 +1,53 @@
+// Command-line flags that quantd shares with programs that embed it.
+#pragma once
+
+#include <CLI/CLI.hpp>
+#include <string>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "server/server.h"
+
+namespace quantd::server {
+
+// Takes "90", in seconds, "7d", or what absl::ParseDuration does: "1h30m", "250ms".
+inline CLI::Option* AddDurationFlag(CLI::App& app, const std::string& name, absl::Duration& value,
+                                    absl::Duration least, const std::string& description) {
+  const auto parse = [name, &value, least](const std::string& text) {
+    absl::string_view count = text;
+    const absl::Duration unit =
+        absl::ConsumeSuffix(&count, "d") ? absl::Hours(24) : absl::Seconds(1);
+    double number = 0;
+    const bool is_number = absl::SimpleAtod(count, &number);
+    if (is_number) value = number * unit;
+    if ((!is_number && !absl::ParseDuration(text, &value)) || value < least ||
+        value > absl::Hours(24 * 3650)) {
+      throw CLI::ValidationError(name, "give a duration such as 30s, 2h or 7d, from " +
+                                           absl::FormatDuration(least) + " to 3650d");
+    }
+  };
+  CLI::Option* option = app.add_option_function<std::string>(name, parse, description);
+  if (value >= least) option->default_str(absl::FormatDuration(value));
+  return option->type_name("DURATION");
+}
+
+// The flags that say where sessions are kept and kernels run.
+inline std::vector<CLI::Option*> AddEngineFlags(CLI::App& app, ServerOptions& options) {
+  return {
+      app.add_option("--store", options.store,
+                     "sqlite:PATH (default: quantd/sessions.db in the XDG state directory)"),
+      app.add_option("--backend", options.backend, "Where kernels run")
+          ->capture_default_str()
+          ->check(CLI::IsMember({"auto", "cpu", "cuda"})),
+      app.add_option("--threads", options.threads, "Threads for the CPU's kernels (default: all)")
+          ->check(CLI::Range(1, 4096)),
+      app.add_option("--memory-budget", options.memory_budget,
+                     "Memory for all calls, such as 8GiB (default: half of the machine's)")
+          ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+          ->check(CLI::PositiveNumber.description(""))
+          ->type_name("SIZE"),
+  };
+}
+
+}  // namespace quantd::server

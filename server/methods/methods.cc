@@ -1,0 +1,101 @@
+#include "server/methods/methods.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/status.h"
+#include "kernels/text.h"
+#include "proto/units.h"
+
+namespace quantd::server {
+namespace {
+
+struct MethodEntry {
+  v1::Method::KindCase kind;
+  const char* name;
+  absl::StatusOr<Job> (*plan)(const MethodRequest&);
+  bool takes_transforms;
+};
+
+constexpr MethodEntry kMethods[] = {
+    {v1::Method::kSmoothquant, "smoothquant", PlanSmoothQuant, false},
+    {v1::Method::kNnue, "nnue", PlanNnue, false},
+    {v1::Method::kPerBlock, "per_block", PlanPerBlock, true},
+    {v1::Method::kQdq, "qdq", PlanQdq, false},
+};
+
+v1::Unit UnitOf(const v1::QuantizeRequest::Start& start) {
+  if (start.has_unit()) return start.unit();
+  v1::Unit unit;
+  std::set<std::string> seen;
+  for (const v1::TensorHeader& tensor : start.tensors()) {
+    if (seen.insert(tensor.layer()).second) unit.add_consumers()->set_layer(tensor.layer());
+  }
+  return unit;
+}
+
+// Fields from a newer client would otherwise be ignored, and the result would
+// not be what it asked for.
+bool HasUnknownFields(const google::protobuf::Message& message) {
+  const std::unique_ptr<google::protobuf::Message> known(message.New());
+  known->CopyFrom(message);
+  known->DiscardUnknownFields();
+  return known->ByteSizeLong() != message.ByteSizeLong();
+}
+
+}  // namespace
+
+std::string MethodRequest::Label() const {
+  return absl::StrCat(LayerLabel(targets[0].layer()),
+                      targets.size() > 1 ? absl::StrCat(" and ", targets.size() - 1, " more") : "");
+}
+
+absl::StatusOr<Job> PlanQuantize(const v1::QuantizeRequest::Start& start,
+                                 const std::string& backend, Plan& plan, Snapshot& session) {
+  auto unit = std::make_shared<const v1::Unit>(UnitOf(start));
+  RETURN_IF_ERROR(wire::CheckUnits(std::span(unit.get(), 1)));
+  MethodRequest request{start.rule(), *unit, {}, plan, session};
+  for (const v1::Consumer& consumer : unit->consumers()) {
+    if (!consumer.rescale_only()) request.targets.push_back(consumer);
+  }
+  if (request.targets.empty()) {
+    return Invalid("the unit of %s has only rescale_only consumers; add one to quantize",
+                   LayerLabel(unit->consumers(0).layer()));
+  }
+  if (HasUnknownFields(start.rule()) || HasUnknownFields(*unit)) {
+    return Invalid(
+        "%s: the rule or unit has fields that this server (%s) does not know; upgrade it",
+        request.Label(), QUANTD_VERSION);
+  }
+  const auto* method =
+      std::ranges::find(kMethods, start.rule().method().kind_case(), &MethodEntry::kind);
+  if (method == std::end(kMethods)) {
+    return Invalid("%s: the rule has no method; choose smoothquant, nnue, per_block or qdq",
+                   request.Label());
+  }
+  if (!start.rule().transforms().empty() && !method->takes_transforms) {
+    return Invalid("%s: %s takes no transforms; remove them, or use per_block", request.Label(),
+                   method->name);
+  }
+  for (const v1::Consumer& target : request.targets) {
+    plan.Report(target.layer()).set_method(method->name);
+    plan.Report(target.layer()).set_backend(backend);
+  }
+  ASSIGN_OR_RETURN(Job job, method->plan(request));
+  return [unit, job = std::move(job)](Exchange& io) { return job(io); };
+}
+
+Job InSequence(std::vector<Job> jobs) {
+  return [jobs = std::move(jobs)](Exchange& io) {
+    for (const Job& job : jobs) RETURN_IF_ERROR(job(io));
+    return absl::OkStatus();
+  };
+}
+
+void NoteObserved(const Snapshot::Found& found, v1::LayerReport& report) {
+  report.set_rows_observed(std::max(report.rows_observed(), found.rows));
+  if (found.unevenness) report.add_fallbacks(*found.unevenness);
+}
+
+}  // namespace quantd::server

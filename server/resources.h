@@ -1,0 +1,18 @@
+#pragma once
+
+#include "kernels/backend.h"
+#include "server/memory_budget.h"
+#include "server/store/store.h"
+
+namespace quantd::server {
+
+// What all calls share.
+struct Resources {
+  Store& store;
+  kernels::Backend& backend;
+  MemoryBudget& memory;
+  // The longest that an Observe stream keeps batches uncommitted.
+  absl::Duration commit_interval;
+};
+
+}  // namespace quantd::server

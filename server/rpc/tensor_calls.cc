@@ -1,0 +1,174 @@
+// Quantize, Dequantize and ClipWeights: declare, admit, exchange chunks.
+#include <algorithm>
+
+#include "kernels/status.h"
+#include "kernels/text.h"
+#include "proto/wire.h"
+#include "server/methods/methods.h"
+#include "server/rpc/calls.h"
+
+namespace quantd::server {
+namespace {
+
+// Checks that chunks bring exactly the plan's inputs, in order.
+class InputOrder {
+ public:
+  explicit InputOrder(const Plan& plan) : plan_(plan) { Expect(0); }
+
+  bool complete() const { return position_ == inputs().size(); }
+
+  absl::Status Accept(const v1::Chunk& chunk) {
+    const auto size = static_cast<int64_t>(chunk.data().size());
+    if (size == 0) return absl::OkStatus();
+    if (position_ > 0 && chunk.tensor() == inputs()[position_ - 1] && received_ == 0) {
+      return Mismatch(position_ - 1, SizeOf(position_ - 1) + size);
+    }
+    if (received_ > 0 && chunk.tensor() != inputs()[position_]) return Ended();
+    if (complete() || chunk.tensor() != inputs()[position_]) {
+      return Invalid(
+          "%s: a chunk of tensor %d is out of turn; send those in `inputs`, in that order",
+          wire::TensorLabel(Header(complete() ? position_ - 1 : position_)), chunk.tensor());
+    }
+    received_ += size;
+    if (received_ > expected_) return Mismatch(position_, received_);
+    if (received_ == expected_) Expect(position_ + 1);
+    return absl::OkStatus();
+  }
+
+  // The error for data that stops here.
+  absl::Status Ended() const { return Mismatch(position_, received_); }
+
+ private:
+  const google::protobuf::RepeatedField<int32_t>& inputs() const {
+    return plan_.admitted().admission().inputs();
+  }
+  const v1::TensorHeader& Header(int position) const { return plan_.tensors()[inputs()[position]]; }
+  int64_t SizeOf(int position) const { return wire::ByteSize(Header(position)).value_or(0); }
+
+  void Expect(int position) {
+    position_ = position;
+    received_ = 0;
+    expected_ = complete() ? 0 : SizeOf(position);
+  }
+
+  absl::Status Mismatch(int position, int64_t sent) const {
+    const v1::TensorHeader& header = Header(position);
+    return Invalid("%s: %s %s takes %d bytes, but %d were sent; correct the type, shape or data",
+                   wire::TensorLabel(header), DTypeName(wire::FromProto(header.dtype())),
+                   ShapeString(wire::ToShape(header.shape())), SizeOf(position), sent);
+  }
+
+  const Plan& plan_;
+  int position_ = 0;
+  int64_t expected_ = 0;
+  int64_t received_ = 0;
+};
+
+template <class Request, class Response>
+absl::StatusOr<typename Request::Start> ReadStart(const Duplex<Request, Response>& stream) {
+  Request request;
+  if (stream.read(request) && request.has_start()) return std::move(*request.mutable_start());
+  return Invalid("the first message must be `start`; declare the tensors before sending them");
+}
+
+template <class Request, class Response>
+absl::Status ExchangeTensors(const Duplex<Request, Response>& stream, const Plan& plan,
+                             const Job& job, kernels::Stream& device) {
+  InputOrder order(plan);
+  Request request;
+  const auto accept = [&] {
+    if (request.has_chunk()) return order.Accept(request.chunk());
+    return Invalid("only chunks may follow `start`; use a call for each unit");
+  };
+  wire::ChunkReader inputs([&]() -> absl::StatusOr<Bytes> {
+    if (!stream.read(request)) return order.Ended();
+    RETURN_IF_ERROR(accept());
+    return wire::AsBytes(request.chunk().data());
+  });
+  Response response;
+  const auto send = [&](Output output, Bytes data) {
+    v1::Chunk& chunk = *response.mutable_chunk();
+    chunk.set_tensor(output);
+    for (absl::string_view rest = wire::AsText(data); !rest.empty();) {
+      const absl::string_view piece = rest.substr(0, wire::kChunkBytes);
+      chunk.mutable_data()->assign(piece.data(), piece.size());
+      RETURN_IF_ERROR(Sent(stream.write(response)));
+      rest.remove_prefix(piece.size());
+    }
+    return absl::OkStatus();
+  };
+  Exchange io{inputs, send, device};
+  RETURN_IF_ERROR(job(io));
+  while (stream.read(request)) RETURN_IF_ERROR(accept());
+  return absl::OkStatus();
+}
+
+// Admits the call and, unless it is a dry run, runs its job. `admitted` is the
+// reply, which the plan's admission is put into.
+template <class Request, class Response>
+absl::Status AdmitAndRun(Resources& resources, const Caller& caller,
+                         const Duplex<Request, Response>& stream, const Plan& plan, const Job& job,
+                         bool dry_run, Response admitted = {}) {
+  const v1::Admission& admission = plan.admitted().admission();
+  *admitted.mutable_admitted()->mutable_admission() = admission;
+  const std::string label = LayerLabel(plan.tensors()[admission.inputs(0)].layer());
+  RETURN_IF_ERROR(Within(label, resources.memory.CheckFits(admission.reserved_bytes())));
+  if (dry_run) return Sent(stream.write(admitted));
+  ASSIGN_OR_RETURN(const auto reservation,
+                   Within(label, resources.memory.Reserve(admission.reserved_bytes(), caller)));
+  ASSIGN_OR_RETURN(const auto device,
+                   Within(label, resources.backend.NewStream(plan.working_bytes())));
+  RETURN_IF_ERROR(Sent(stream.write(admitted)));
+  return ExchangeTensors(stream, plan, job, *device);
+}
+
+}  // namespace
+
+absl::Status Serve(Resources& resources, const Caller& caller,
+                   const Duplex<v1::QuantizeRequest, v1::QuantizeResponse>& stream) {
+  ASSIGN_OR_RETURN(const auto start, ReadStart(stream));
+  ASSIGN_OR_RETURN(Plan plan, Plan::Create(start.tensors()));
+  ASSIGN_OR_RETURN(Snapshot session, Snapshot::Take(resources.store, caller, start));
+  ASSIGN_OR_RETURN(const Job job, PlanQuantize(start, resources.backend.Name(), plan, session));
+  RETURN_IF_ERROR(plan.Seal());
+  v1::QuantizeResponse response;
+  v1::QuantizeResponse::Admitted& admitted = *response.mutable_admitted();
+  admitted = plan.admitted();
+  admitted.mutable_revisions()->Add(session.revisions().begin(), session.revisions().end());
+  if (session.session()) *admitted.mutable_calibration() = session.calibration();
+  RETURN_IF_ERROR(AdmitAndRun(resources, caller, stream, plan, job, start.dry_run(), response));
+  if (start.dry_run()) return absl::OkStatus();
+
+  const auto& layers = plan.admitted().layers();
+  if (session.session()) {
+    RETURN_IF_ERROR(resources.store.PutReports(*session.session(), {layers.begin(), layers.end()}));
+  }
+  *response.mutable_result()->mutable_layers() = layers;
+  return Sent(stream.write(response));
+}
+
+absl::Status Serve(Resources& resources, const Caller& caller,
+                   const Duplex<v1::DequantizeRequest, v1::DequantizeResponse>& stream) {
+  ASSIGN_OR_RETURN(const auto start, ReadStart(stream));
+  ASSIGN_OR_RETURN(Plan plan, Plan::Create(start.tensors()));
+  ASSIGN_OR_RETURN(const Job job, PlanDequantize(start, plan));
+  RETURN_IF_ERROR(plan.Seal());
+  RETURN_IF_ERROR(AdmitAndRun(resources, caller, stream, plan, job, start.dry_run()));
+  v1::DequantizeResponse response;
+  response.mutable_result();
+  return Sent(start.dry_run() || stream.write(response));
+}
+
+absl::Status Serve(Resources& resources, const Caller& caller,
+                   const Duplex<v1::ClipWeightsRequest, v1::ClipWeightsResponse>& stream) {
+  ASSIGN_OR_RETURN(const auto start, ReadStart(stream));
+  ASSIGN_OR_RETURN(Plan plan, Plan::Create(start.tensors()));
+  v1::ClipWeightsResponse response;
+  ASSIGN_OR_RETURN(const Job job,
+                   PlanClip(start, plan, *response.mutable_result()->mutable_clipping()));
+  RETURN_IF_ERROR(plan.Seal());
+  RETURN_IF_ERROR(AdmitAndRun(resources, caller, stream, plan, job, start.dry_run()));
+  return Sent(start.dry_run() || stream.write(response));
+}
+
+}  // namespace quantd::server

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/log.h"
+
+namespace grpc {
+class Channel;
+}
+
+namespace quantd::server {
+
+struct ServerOptions {
+  // "HOST:PORT", where port 0 picks a free one, or "unix:PATH". Empty to serve
+  // only this process.
+  std::string listen;
+  // Allows listening beyond loopback, without encryption or credentials.
+  bool insecure = false;
+  std::string store;  // See OpenDatabase.
+  std::string backend = "auto";
+  int threads = 0;            // For the CPU's kernels; 0 for all.
+  int64_t memory_budget = 0;  // 0 for half of the machine's memory.
+  int max_waiting_calls = 1024;
+  absl::Duration commit_interval = absl::Seconds(5);
+  absl::Duration stall_timeout = absl::Minutes(2);
+  absl::Duration drain_timeout = absl::Seconds(20);
+  LogLevel log_level = LogLevel::kOff;
+};
+
+class Server {
+ public:
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
+
+  // Turns unhealthy, refuses new calls, commits what its streams hold, and gives
+  // running calls the drain timeout to end.
+  ~Server();
+
+  // Where it listens, with the port that was picked.
+  const std::string& address() const;
+  // A channel that needs no socket. It must not be used once the server is gone.
+  std::shared_ptr<grpc::Channel> InProcessChannel();
+
+ private:
+  struct Parts;
+  explicit Server(std::unique_ptr<Parts> parts);
+
+  std::unique_ptr<Parts> parts_;
+};
+
+// A server inside a client's process is a Server that does not listen.
+using EmbeddedServer = Server;
+
+// Keeps freed chunks in the heap, where glibc would unmap them and fault them in
+// again, which halves gRPC's throughput. For programs, never for a host process.
+void TuneAllocator();
+
+}  // namespace quantd::server

@@ -1,0 +1,155 @@
+#include "server/sessions/snapshot.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "kernels/status.h"
+#include "kernels/text.h"
+#include "proto/statistics.h"
+#include "proto/wire.h"
+#include "server/sessions/sessions.h"
+
+namespace quantd::server {
+namespace {
+
+constexpr absl::Duration kDefaultWriterWait = absl::Seconds(30);
+
+std::string NameList(const std::vector<std::string>& names, int64_t count) {
+  const auto quote = [](std::string* out, const std::string& name) { *out += Quote(name); };
+  return absl::StrCat(absl::StrJoin(names, ", ", quote), count > std::ssize(names) ? ", ..." : "");
+}
+
+// What is still to come; empty once the session is complete.
+std::vector<std::string> Outstanding(const WriterCensus& census) {
+  std::vector<std::string> outstanding;
+  if (census.open > 0) {
+    outstanding.push_back(absl::StrCat("unfinished writers (", census.open,
+                                       "): ", NameList(census.open_names, census.open)));
+  }
+  if (census.writers < census.expected) {
+    outstanding.push_back(absl::StrCat("only ", census.writers, " of ", census.expected,
+                                       " expected writers have started"));
+  }
+  return outstanding;
+}
+
+absl::StatusOr<WriterCensus> AwaitWriters(Store& store, const SessionKey& key, const Caller& caller,
+                                          const v1::QuantizeRequest::Start& start) {
+  const absl::Time now = absl::Now();
+  // Stop short of the deadline, so that the answer still reaches the caller.
+  const absl::Duration margin = std::min((caller.deadline - now) / 4, absl::Seconds(1));
+  const absl::Time give_up = std::min(
+      caller.deadline - margin,
+      now + (start.has_writer_wait() ? wire::FromProto(start.writer_wait()) : kDefaultWriterWait));
+  for (;;) {
+    ASSIGN_OR_RETURN(WriterCensus census, store.CountWriters(key));
+    const std::vector<std::string> outstanding = Outstanding(census);
+    if (outstanding.empty() || start.allow_partial()) return census;
+    if (absl::Now() >= give_up) {
+      return Unready(
+          "session %s is incomplete: %s; let them finish, abandon them (quantctl sessions "
+          "abandon), or allow partial state (--allow-partial)",
+          Quote(key.name), absl::StrJoin(outstanding, "; "));
+    }
+    RETURN_IF_ERROR(caller.CheckWaiting());
+    absl::SleepFor(std::min(kPollInterval, give_up - absl::Now()));
+  }
+}
+
+absl::Status Changed(const v1::EntryKey& key) {
+  return Unready(
+      "the statistics of %s changed during the run; let all writers finish, and quantize again",
+      wire::KeyLabel(key));
+}
+
+absl::Status CheckNoGap(const v1::EntryKey& key, const v1::StatisticsHeader& header) {
+  int64_t covered = 0;
+  int64_t resumes = header.width();
+  for (const auto& count : header.row_counts()) {
+    if (count.begin() > covered) {
+      resumes = count.begin();
+      break;
+    }
+    covered = count.end();
+  }
+  if (covered == header.width()) return absl::OkStatus();
+  return Unready("%s has no rows for channels %d to %d of %d; observe the shard that holds them",
+                 wire::KeyLabel(key), covered, resumes - 1, header.width());
+}
+
+}  // namespace
+
+v1::Calibration DescribeCalibration(const WriterCensus& census) {
+  v1::Calibration calibration;
+  calibration.set_writers(census.writers);
+  calibration.set_rejected_batches(census.rejected_batches);
+  for (const std::string& line : Outstanding(census)) calibration.add_warnings(line);
+  if (census.abandoned > 0) {
+    calibration.add_warnings(absl::StrCat("abandoned writers (", census.abandoned, "): ",
+                                          NameList(census.abandoned_names, census.abandoned)));
+  }
+  if (!census.rejections.empty()) {
+    calibration.add_warnings(absl::StrCat("rejected batches (", census.rejected_batches,
+                                          "), such as ", census.rejections[0].message()));
+  }
+  return calibration;
+}
+
+absl::StatusOr<Snapshot> Snapshot::Take(Store& store, const Caller& caller,
+                                        const v1::QuantizeRequest::Start& start) {
+  Snapshot snapshot(store);
+  if (!start.has_session()) return snapshot;
+  ASSIGN_OR_RETURN(SessionKey key, CheckedSession(caller, start.session()));
+  ASSIGN_OR_RETURN(const v1::Session session, store.GetSession(key));
+  key.incarnation = session.incarnation();
+  ASSIGN_OR_RETURN(const WriterCensus census, AwaitWriters(store, key, caller, start));
+  snapshot.session_ = std::move(key);
+  snapshot.ragged_ = session.options().ragged();
+  snapshot.calibration_ = DescribeCalibration(census);
+  for (v1::PinnedRevision pin : start.pinned()) {
+    ASSIGN_OR_RETURN(*pin.mutable_key(), wire::CheckedKey(pin.key()));
+    snapshot.pinned_.push_back(std::move(pin));
+  }
+  return snapshot;
+}
+
+absl::StatusOr<std::optional<Snapshot::Found>> Snapshot::Find(const std::string& layer,
+                                                              v1::EntryKey::Role role) {
+  if (!session_) return std::nullopt;
+  const v1::EntryKey key = wire::MakeKey(layer, role);
+  ASSIGN_OR_RETURN(auto stored, store_->ReadEntry(*session_, key, /*with_data=*/false));
+  v1::PinnedRevision& read = revisions_.emplace_back();
+  *read.mutable_key() = key;
+  read.set_revision(stored ? stored->entry.revision() : 0);
+  for (const v1::PinnedRevision& pin : pinned_) {
+    if (pin.key().layer() == layer && pin.key().role() == role &&
+        pin.revision() != read.revision()) {
+      return Changed(key);
+    }
+  }
+  if (!stored) return std::nullopt;
+
+  Found found{.entry = std::move(stored->entry)};
+  const v1::StatisticsHeader& header = found.entry.header();
+  RETURN_IF_ERROR(CheckNoGap(key, header));
+  ASSIGN_OR_RETURN(found.spec, wire::SpecOf(header));
+  found.rows = wire::MaxRows(header);
+  const auto fewest =
+      std::ranges::min(header.row_counts(), {}, &v1::StatisticsHeader::RowCount::rows);
+  if (fewest.rows() != found.rows) {
+    found.unevenness = absl::StrFormat("channels %d to %d saw only %d of the %d rows",
+                                       fewest.begin(), fewest.end() - 1, fewest.rows(), found.rows);
+  }
+  return found;
+}
+
+absl::StatusOr<Statistics> Snapshot::Load(const Found& found) const {
+  const v1::Entry& entry = found.entry;
+  ASSIGN_OR_RETURN(const auto stored,
+                   store_->ReadEntry(session_.value(), entry.key(), /*with_data=*/true));
+  if (!stored || stored->entry.revision() != entry.revision()) return Changed(entry.key());
+  return wire::ReadStatistics(entry.header(), wire::AsBytes(stored->data));
+}
+
+}  // namespace quantd::server

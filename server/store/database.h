@@ -1,0 +1,70 @@
+// The little that the store needs of an SQL database.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/clock.h"
+
+namespace quantd::server {
+
+struct Blob {
+  absl::string_view bytes;
+};
+using Parameter = std::variant<int64_t, absl::string_view, Blob>;
+
+// A value of a result. The field of the column's type is set; NULL sets neither.
+struct Cell {
+  int64_t integer = 0;
+  std::string bytes;
+};
+using Row = std::vector<Cell>;
+
+class Transaction {
+ public:
+  virtual ~Transaction() = default;
+
+  // Runs one statement, whose parameters are $1, $2 and so on. Users' text goes
+  // only in parameters.
+  virtual absl::StatusOr<std::vector<Row>> Query(absl::string_view sql,
+                                                 std::initializer_list<Parameter> parameters) = 0;
+
+  absl::Status Execute(absl::string_view sql, std::initializer_list<Parameter> parameters = {}) {
+    return Query(sql, parameters).status();
+  }
+
+  // By the database's clock.
+  virtual absl::Time Now() const = 0;
+};
+
+enum class Access : uint8_t { kRead, kWrite };
+
+// Thread-safe.
+class Database {
+ public:
+  virtual ~Database() = default;
+
+  virtual const char* Kind() const = 0;
+
+  // Runs `body` in a serializable transaction, which commits if it returns OK.
+  // OK means that the changes are durable; Unavailable, that trying again may help.
+  virtual absl::Status Transact(Access access,
+                                absl::FunctionRef<absl::Status(Transaction&)> body) = 0;
+};
+
+// Opens or creates the file, which other processes on the host may share.
+absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::string& path,
+                                                     std::function<absl::Time()> clock = absl::Now);
+
+// Opens "sqlite:PATH". If `url` is empty, the file is under the XDG state directory.
+absl::StatusOr<std::unique_ptr<Database>> OpenDatabase(const std::string& url);
+
+}  // namespace quantd::server

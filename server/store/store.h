@@ -1,0 +1,134 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "quantd/statistics.h"
+#include "quantd/v1/report.pb.h"
+#include "quantd/v1/session.pb.h"
+#include "quantd/v1/unit.pb.h"
+#include "server/store/database.h"
+
+namespace quantd::server {
+
+struct SessionKey {
+  std::string tenant;
+  std::string name;
+  std::string incarnation;  // Empty for whichever session has the name.
+};
+
+// The first `size` items whose tokens sort after `after`.
+struct PageRequest {
+  std::string after;
+  int64_t size = 1000;
+};
+
+template <class T>
+struct Page {
+  std::vector<T> items;
+  std::string next;  // Empty on the last page.
+};
+
+struct Registration {
+  v1::EntryKey key;
+  std::vector<std::string> aliases;
+  StatisticsSpec spec;
+};
+
+// What a writer's stream has gathered since it last committed.
+struct Delta {
+  struct Part {
+    v1::EntryKey key;
+    std::vector<std::string> aliases;
+    Statistics statistics;
+  };
+
+  int64_t last = 0;                                   // The number of the last batch in it.
+  std::map<std::pair<int, std::string>, Part> parts;  // By role and layer.
+  std::vector<v1::Rejection> rejections;
+  bool finish = false;
+};
+
+struct WriterCensus {
+  static constexpr size_t kMaxNames = 10;
+
+  int64_t expected = 0;
+  int64_t writers = 0;
+  int64_t open = 0;
+  int64_t abandoned = 0;
+  int64_t rejected_batches = 0;
+  // Up to kMaxNames of each.
+  std::vector<std::string> open_names;
+  std::vector<std::string> abandoned_names;
+  std::vector<v1::Rejection> rejections;  // The first of each writer that has any.
+};
+
+absl::Status NoSuchEntry(const SessionKey& key, const v1::EntryKey& entry);
+
+// The durable state of all sessions. Each method is one transaction, so any
+// number of threads and processes may share a database. Names and keys must
+// have been checked. Methods that take a SessionKey renew the session's TTL,
+// and give NotFound if it is gone.
+class Store {
+ public:
+  // Creates or migrates the schema. FailedPrecondition if it is newer than ours.
+  static absl::StatusOr<std::unique_ptr<Store>> Open(std::unique_ptr<Database> database);
+
+  const char* Kind() const { return database_->Kind(); }
+
+  struct Created {
+    v1::Session session;
+    bool is_new = false;
+  };
+  // Returns the existing session unless options that are set differ from its own.
+  absl::StatusOr<Created> CreateSession(const std::string& tenant, const std::string& name,
+                                        const v1::SessionOptions& options);
+  absl::StatusOr<v1::Session> GetSession(const SessionKey& key);
+  absl::StatusOr<Page<v1::Session>> ListSessions(const std::string& tenant,
+                                                 const PageRequest& page);
+  absl::Status DeleteSession(const SessionKey& key);
+  // Frees the space of expired sessions, and returns how many there were.
+  absl::StatusOr<int64_t> DeleteExpiredSessions();
+
+  // Raises the writer's epoch. Aborted if `resume` and another instance has opened it.
+  absl::StatusOr<v1::WriterStatus> OpenWriter(const SessionKey& key, const std::string& writer,
+                                              const std::string& instance, bool resume);
+  // Merges `delta` and advances the writer, or does neither. `writer` is the
+  // status that the stream last had: Aborted if its epoch or number has moved.
+  absl::StatusOr<v1::WriterStatus> Commit(const SessionKey& key, const v1::WriterStatus& writer,
+                                          const Delta& delta);
+  absl::StatusOr<v1::WriterStatus> AbandonWriter(const SessionKey& key, const std::string& writer);
+  absl::StatusOr<Page<v1::WriterStatus>> ListWriters(const SessionKey& key,
+                                                     const PageRequest& page);
+  absl::StatusOr<WriterCensus> CountWriters(const SessionKey& key);
+
+  // Fixes the shape, kinds and aliases of entries. For each, returns OK or why
+  // it conflicts with what is there; those that conflict change nothing.
+  absl::StatusOr<std::vector<absl::Status>> Register(const SessionKey& key,
+                                                     const std::vector<Registration>& entries);
+  struct StoredEntry {
+    v1::Entry entry;
+    std::string data;  // As the protocol lays it out. Empty unless asked for.
+  };
+  // Finds the entry by its own name or an alias. One with no rows yet is not found.
+  absl::StatusOr<std::optional<StoredEntry>> ReadEntry(const SessionKey& key,
+                                                       const v1::EntryKey& entry, bool with_data);
+  absl::StatusOr<Page<v1::Entry>> ListEntries(const SessionKey& key, const PageRequest& page);
+  absl::Status DeleteEntries(const SessionKey& key, const std::vector<v1::EntryKey>& entries);
+
+  absl::Status PutUnits(const SessionKey& key, const std::vector<v1::Unit>& units,
+                        bool replace_all);
+  absl::StatusOr<Page<v1::Unit>> ListUnits(const SessionKey& key, const PageRequest& page);
+  absl::Status PutReports(const SessionKey& key, const std::vector<v1::LayerReport>& reports);
+  absl::StatusOr<Page<v1::LayerReport>> ListReports(const SessionKey& key, const PageRequest& page);
+
+ private:
+  explicit Store(std::unique_ptr<Database> database) : database_(std::move(database)) {}
+
+  std::unique_ptr<Database> database_;
+};
+
+}  // namespace quantd::server

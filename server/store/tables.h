@@ -1,0 +1,65 @@
+// What the parts of the store share.
+#pragma once
+
+#include <utility>
+
+#include "kernels/status.h"
+#include "server/store/store.h"
+
+namespace quantd::server {
+
+// A live session, inside a transaction.
+struct SessionScope {
+  Transaction& sql;
+  int64_t id;
+  v1::Session session;
+};
+
+// Runs `body` in a transaction on the session, and renews its TTL.
+absl::Status InSession(Database& database, const SessionKey& key, Access access,
+                       absl::FunctionRef<absl::Status(SessionScope&)> body);
+
+// As InSession, for a `body` that returns a value.
+template <class T>
+absl::StatusOr<T> FromSession(Database& database, const SessionKey& key, Access access,
+                              absl::FunctionRef<absl::StatusOr<T>(SessionScope&)> body) {
+  absl::StatusOr<T> result;
+  RETURN_IF_ERROR(InSession(database, key, access, [&](SessionScope& scope) {
+    result = body(scope);
+    return result.status();
+  }));
+  return result;
+}
+
+// Merges the parts of a delta into their entries.
+absl::Status MergeEntries(SessionScope& scope, const Delta& delta);
+
+template <class Message>
+absl::StatusOr<Message> ParseStored(const Cell& cell) {
+  Message message;
+  if (message.ParseFromString(cell.bytes)) return message;
+  return absl::DataLossError("the store holds a record that cannot be read; delete the session");
+}
+
+// Makes a page from a query that asked for one row more than the page's size.
+// Each row starts with its token. A page ends early rather than outgrow a message.
+template <class T>
+absl::StatusOr<Page<T>> MakePage(const absl::StatusOr<std::vector<Row>>& rows,
+                                 const PageRequest& request,
+                                 absl::FunctionRef<absl::StatusOr<T>(const Row&)> convert) {
+  constexpr size_t kMaxPageBytes = 2 << 20;
+  RETURN_IF_ERROR(rows.status());
+  Page<T> page;
+  size_t bytes = 0;
+  for (const Row& row : *rows) {
+    if (std::ssize(page.items) == request.size || bytes > kMaxPageBytes) {
+      page.next = (*rows)[page.items.size() - 1][0].bytes;
+      break;
+    }
+    ASSIGN_OR_RETURN(page.items.emplace_back(), convert(row));
+    bytes += page.items.back().ByteSizeLong();
+  }
+  return page;
+}
+
+}  // namespace quantd::server

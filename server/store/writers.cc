@@ -1,0 +1,167 @@
+// The store's writers: what makes each batch count once.
+#include "kernels/text.h"
+#include "server/store/tables.h"
+
+namespace quantd::server {
+namespace {
+
+using v1::WriterStatus;
+
+constexpr int kMaxKeptRejections = 100;
+
+struct WriterRecord {
+  WriterStatus status;  // Its state is unspecified if the writer is new.
+  std::string instance;
+};
+
+// From the columns name, state, epoch, committed and rejected.
+WriterStatus ToWriterStatus(const Row& row) {
+  WriterStatus status;
+  status.set_name(row[0].bytes);
+  status.set_state(static_cast<WriterStatus::State>(row[1].integer));
+  status.set_epoch(row[2].integer);
+  status.set_committed(row[3].integer);
+  status.set_rejected_batches(row[4].integer);
+  return status;
+}
+
+absl::StatusOr<WriterRecord> LoadWriter(SessionScope& scope, const std::string& name) {
+  ASSIGN_OR_RETURN(const auto rows,
+                   scope.sql.Query("SELECT name, state, epoch, committed, rejected, rejections, "
+                                   "instance FROM writers WHERE session = $1 AND name = $2",
+                                   {scope.id, name}));
+  WriterRecord record;
+  record.status.set_name(name);
+  if (rows.empty()) return record;
+  ASSIGN_OR_RETURN(record.status, ParseStored<WriterStatus>(rows[0][5]));
+  record.status.MergeFrom(ToWriterStatus(rows[0]));
+  record.instance = rows[0][6].bytes;
+  return record;
+}
+
+absl::StatusOr<WriterStatus> SaveWriter(SessionScope& scope, const WriterRecord& record) {
+  const WriterStatus& status = record.status;
+  WriterStatus rejections;
+  *rejections.mutable_rejections() = status.rejections();
+  RETURN_IF_ERROR(scope.sql.Execute(
+      "INSERT INTO writers (session, name, instance, state, epoch, committed, rejected, "
+      "rejections) "
+      "VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (session, name) DO UPDATE SET "
+      "instance = $3, state = $4, epoch = $5, committed = $6, rejected = $7, rejections = $8",
+      {scope.id, status.name(), record.instance, int64_t{status.state()}, status.epoch(),
+       status.committed(), status.rejected_batches(), Blob{rejections.SerializeAsString()}}));
+  return status;
+}
+
+absl::Status Displaced(const std::string& writer) {
+  return Error(absl::StatusCode::kAborted,
+               "writer %s has been taken over by another stream; give each rank its own name",
+               Quote(writer));
+}
+
+absl::Status CheckNotAbandoned(const WriterStatus& status) {
+  if (status.state() != WriterStatus::STATE_ABANDONED) return absl::OkStatus();
+  return Unready("writer %s was abandoned after batch %d; send the rest under another name",
+                 Quote(status.name()), status.committed());
+}
+
+absl::StatusOr<WriterCensus> TakeCensus(SessionScope& scope) {
+  ASSIGN_OR_RETURN(const auto rows,
+                   scope.sql.Query("SELECT name, state, rejected FROM writers WHERE session = $1 "
+                                   "ORDER BY name",
+                                   {scope.id}));
+  WriterCensus census{.expected = scope.session.options().expected_writers(),
+                      .writers = std::ssize(rows)};
+  const auto note = [](const Row& row, int64_t& count, std::vector<std::string>& names) {
+    ++count;
+    if (names.size() < WriterCensus::kMaxNames) names.push_back(row[0].bytes);
+  };
+  for (const Row& row : rows) {
+    if (row[1].integer == WriterStatus::STATE_OPEN) note(row, census.open, census.open_names);
+    if (row[1].integer == WriterStatus::STATE_ABANDONED) {
+      note(row, census.abandoned, census.abandoned_names);
+    }
+    census.rejected_batches += row[2].integer;
+    if (row[2].integer == 0 || census.rejections.size() == WriterCensus::kMaxNames) continue;
+    ASSIGN_OR_RETURN(const WriterRecord record, LoadWriter(scope, row[0].bytes));
+    if (record.status.rejections_size() > 0)
+      census.rejections.push_back(record.status.rejections(0));
+  }
+  return census;
+}
+
+}  // namespace
+
+absl::StatusOr<WriterStatus> Store::OpenWriter(const SessionKey& key, const std::string& writer,
+                                               const std::string& instance, bool resume) {
+  return FromSession<WriterStatus>(
+      *database_, key, Access::kWrite, [&](SessionScope& scope) -> absl::StatusOr<WriterStatus> {
+        ASSIGN_OR_RETURN(WriterRecord record, LoadWriter(scope, writer));
+        WriterStatus& status = record.status;
+        RETURN_IF_ERROR(CheckNotAbandoned(status));
+        if (resume && record.instance != instance) return Displaced(writer);
+        if (status.state() == WriterStatus::STATE_UNSPECIFIED) {
+          status.set_state(WriterStatus::STATE_OPEN);
+        }
+        status.set_epoch(status.epoch() + 1);
+        record.instance = instance;
+        return SaveWriter(scope, record);
+      });
+}
+
+absl::StatusOr<WriterStatus> Store::Commit(const SessionKey& key, const WriterStatus& writer,
+                                           const Delta& delta) {
+  return FromSession<WriterStatus>(
+      *database_, key, Access::kWrite, [&](SessionScope& scope) -> absl::StatusOr<WriterStatus> {
+        ASSIGN_OR_RETURN(WriterRecord record, LoadWriter(scope, writer.name()));
+        WriterStatus& status = record.status;
+        RETURN_IF_ERROR(CheckNotAbandoned(status));
+        if (status.epoch() != writer.epoch() || status.committed() != writer.committed()) {
+          return Displaced(writer.name());
+        }
+        RETURN_IF_ERROR(MergeEntries(scope, delta));
+        for (const v1::Rejection& rejection : delta.rejections) {
+          status.set_rejected_batches(status.rejected_batches() + rejection.batches());
+          if (status.rejections_size() < kMaxKeptRejections) *status.add_rejections() = rejection;
+        }
+        status.set_committed(delta.last);
+        if (delta.finish) status.set_state(WriterStatus::STATE_FINISHED);
+        return SaveWriter(scope, record);
+      });
+}
+
+absl::StatusOr<WriterStatus> Store::AbandonWriter(const SessionKey& key,
+                                                  const std::string& writer) {
+  return FromSession<WriterStatus>(
+      *database_, key, Access::kWrite, [&](SessionScope& scope) -> absl::StatusOr<WriterStatus> {
+        ASSIGN_OR_RETURN(WriterRecord record, LoadWriter(scope, writer));
+        if (record.status.state() == WriterStatus::STATE_FINISHED) return record.status;
+        if (record.status.state() == WriterStatus::STATE_UNSPECIFIED) {
+          ASSIGN_OR_RETURN(const WriterCensus census, TakeCensus(scope));
+          if (census.writers >= census.expected) {
+            return Error(absl::StatusCode::kNotFound,
+                         "session %s has no writer %s, and expects no more; list its writers",
+                         Quote(key.name), Quote(writer));
+          }
+        }
+        record.status.set_state(WriterStatus::STATE_ABANDONED);
+        return SaveWriter(scope, record);
+      });
+}
+
+absl::StatusOr<Page<WriterStatus>> Store::ListWriters(const SessionKey& key,
+                                                      const PageRequest& page) {
+  return FromSession<Page<WriterStatus>>(*database_, key, Access::kRead, [&](SessionScope& scope) {
+    return MakePage<WriterStatus>(
+        scope.sql.Query("SELECT name, state, epoch, committed, rejected FROM writers "
+                        "WHERE session = $1 AND name > $2 ORDER BY name LIMIT $3",
+                        {scope.id, page.after, page.size + 1}),
+        page, ToWriterStatus);
+  });
+}
+
+absl::StatusOr<WriterCensus> Store::CountWriters(const SessionKey& key) {
+  return FromSession<WriterCensus>(*database_, key, Access::kRead, TakeCensus);
+}
+
+}  // namespace quantd::server

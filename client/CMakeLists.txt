@@ -1,0 +1,17 @@
+quantd_library(quantd_client
+  client.cc connection.cc memory_sink.cc model_runs.cc outbox.cc recipe.cc resolve.cc rewrite.cc
+  tensor_calls.cc writer.cc
+  formats/checkpoint.cc formats/files.cc formats/json.cc formats/raw.cc formats/safetensors.cc)
+add_library(quantd::client ALIAS quantd_client)
+set_target_properties(quantd_client PROPERTIES EXPORT_NAME client)
+target_include_directories(quantd_client PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(quantd_client
+  PUBLIC quantd_proto
+  PRIVATE absl::cleanup $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PkgConfig::RE2)
+install(DIRECTORY include/ TYPE INCLUDE)
+
+quantd_program(quantctl cli/commands.cc cli/display.cc cli/main.cc cli/session_commands.cc)
+target_link_libraries(quantctl PRIVATE quantd_client quantd_server CLI11::CLI11
+                                       nlohmann_json::nlohmann_json)
+install(TARGETS quantctl)

@@ -1,0 +1,225 @@
+#include "client/cli/commands.h"
+
+#include <filesystem>
+#include <iostream>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "client/cli/display.h"
+#include "client/formats/files.h"
+#include "kernels/observer.h"
+#include "kernels/status.h"
+#include "kernels/text.h"
+#include "proto/wire.h"
+
+namespace quantd::cli {
+namespace {
+
+bool SameFile(const std::string& a, const std::string& b) {
+  std::error_code error;
+  const auto resolved = [&](const std::string& path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  };
+  return std::filesystem::equivalent(a, b, error) || (resolved(a) == resolved(b) && !error);
+}
+
+// Refuses to write over a file that the command also uses.
+absl::Status CheckDistinct(const Service& service, const std::string& output,
+                           std::vector<std::string> others) {
+  others.emplace_back(absl::StripPrefix(service.embedded.store, "sqlite:"));
+  for (const std::string& other : others) {
+    if (other.empty() || !SameFile(output, other)) continue;
+    return Invalid("writing %s would replace %s, which this command also uses; choose another name",
+                   Quote(output), Quote(other));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckFormat(const QuantizeCommand& command) {
+  const bool by_name =
+      absl::EndsWithIgnoreCase(command.output, ".safetensors") || command.output.empty();
+  if (command.format == "raw" || (command.format.empty() && by_name)) return absl::OkStatus();
+  return Invalid(
+      "this version writes only the raw format; end the output %s in .safetensors, or pass "
+      "--format raw",
+      Quote(command.output));
+}
+
+absl::StatusOr<std::unique_ptr<formats::OutputFile>> CreateReport(const std::string& path) {
+  if (absl::EndsWithIgnoreCase(path, ".html")) {
+    return Invalid("this version writes reports only as JSON; end %s in .json", Quote(path));
+  }
+  return formats::OutputFile::Create(path);
+}
+
+absl::StatusOr<v1::Report> QuantizeWith(Service& service, const QuantizeCommand& command,
+                                        const Model& model, const v1::Recipe& recipe,
+                                        ModelSink& output) {
+  ASSIGN_OR_RETURN(const Client client, service.Connect(command.session.has_value()));
+  ProgressBar bar("quantizing", command.quiet);
+  QuantizeOptions options = command.options;
+  options.call = service.call;
+  options.progress = [&](int64_t done, int64_t total) { bar.Update(done, total); };
+  if (command.units) {
+    ASSIGN_OR_RETURN(options.units, LoadUnits(*command.units));
+  }
+  if (!command.session) return client.Quantize(model, recipe, output, options);
+  ASSIGN_OR_RETURN(const Session session, client.FindSession(*command.session, service.call));
+  return session.Quantize(model, recipe, output, options);
+}
+
+struct NamedBatch {
+  std::string layer;
+  const TensorSource* tensor;
+  int64_t bytes;
+};
+
+// Checks them all first, so that a bad file changes nothing.
+absl::StatusOr<std::vector<NamedBatch>> BatchesOf(const Model& file,
+                                                  const ObserveCommand& command) {
+  if (file.tensors.empty())
+    return Invalid("%s holds no tensors; give a file of batches", Quote(command.file));
+  std::vector<NamedBatch> batches;
+  for (const auto& [name, tensor] : file.tensors) {
+    const bool weights = command.batch.role == v1::EntryKey::ROLE_WEIGHT;
+    const std::string layer =
+        command.layer.value_or(std::string(weights ? absl::StripSuffix(name, ".weight") : name));
+    RETURN_IF_ERROR(wire::CheckName("layer", layer));
+    RETURN_IF_ERROR(Within(
+        LayerLabel(layer) + (layer != name ? ", tensor " + Quote(name) : ""),
+        kernels::Observer::Create(tensor.dtype, tensor.shape, command.batch.observer).status()));
+    batches.push_back({layer, &tensor, ByteSize(tensor.dtype, tensor.shape).value_or(0)});
+  }
+  return batches;
+}
+
+absl::Status SendBatches(Writer& writer, const std::vector<NamedBatch>& batches,
+                         const ObserveCommand& command, const CallOptions& call) {
+  int64_t total = 0;
+  for (const NamedBatch& batch : batches) total += batch.bytes;
+  ProgressBar bar("observing", command.quiet);
+  int64_t done = 0;
+  for (const NamedBatch& batch : batches) {
+    RETURN_IF_ERROR(writer.Observe(batch.layer, *batch.tensor, command.batch, call));
+    bar.Update(done += batch.bytes, total);
+  }
+  return writer.Finish(call);
+}
+
+}  // namespace
+
+absl::StatusOr<Client> Service::Connect(bool sessions) {
+  if (!address.empty()) return Client::Connect(address, options, call);
+  server::ServerOptions own = embedded;
+  if (!sessions && own.store.empty()) own.store = "sqlite::memory:";
+  ASSIGN_OR_RETURN(server_, server::EmbeddedServer::Start(own));
+  // Nothing comes back in this process: a full disk stays full.
+  return Client(server_->InProcessChannel(),
+                {.retry_for = std::min(options.retry_for, absl::Seconds(2))});
+}
+
+absl::Status RunObserve(Service& service, ObserveCommand command) {
+  const bool weights =
+      command.role.empty() ? !command.batch.observer.block_shape.empty() : command.role == "weight";
+  command.batch.role = weights ? v1::EntryKey::ROLE_WEIGHT : v1::EntryKey::ROLE_INPUT;
+  command.writer.tolerate_rejections = true;
+  RETURN_IF_ERROR(wire::CheckName("session", command.session));
+  ASSIGN_OR_RETURN(const Model file, OpenModel(command.file));
+  ASSIGN_OR_RETURN(const std::vector<NamedBatch> batches, BatchesOf(file, command));
+  ASSIGN_OR_RETURN(const Client client, service.Connect(/*sessions=*/true));
+  ASSIGN_OR_RETURN(const Session session,
+                   client.OpenSession(command.session, command.session_options, service.call));
+  ASSIGN_OR_RETURN(Writer writer, session.OpenWriter(command.writer, service.call));
+  const absl::Status sent = SendBatches(writer, batches, command, service.call);
+  const v1::WriterStatus status = writer.status();
+  if (!sent.ok()) {
+    return Error(sent.code(),
+                 "%s\nwriter %s stopped short; resume it with --writer, or retire it with "
+                 "`quantctl sessions abandon`",
+                 sent.message(), Quote(status.name()));
+  }
+  if (writer.skipped() > 0) {
+    std::cerr << "quantctl: skipped " << Counted(writer.skipped(), "batch", "batches")
+              << " that writer " << Quote(status.name()) << " had committed before\n";
+  }
+  if (status.rejected_batches() > 0) {
+    std::string causes;
+    for (const v1::Rejection& rejection : status.rejections()) causes += "\n" + rejection.message();
+    return Invalid("%d of %s rejected, and any others stored:%s", status.rejected_batches(),
+                   Counted(status.committed(), "batch", "batches"), causes);
+  }
+  if (!command.quiet) {
+    std::cout << "Session " << Quote(session.name()) << ": observed "
+              << Counted(std::ssize(batches) - writer.skipped(), "batch", "batches") << "\n";
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunQuantize(Service& service, QuantizeCommand command) {
+  if (command.output.empty() && !command.options.dry_run) return Invalid("name the output with -o");
+  RETURN_IF_ERROR(CheckFormat(command));
+  ASSIGN_OR_RETURN(v1::Recipe recipe, LoadRecipe(command.recipe));
+  if (command.group_size) RETURN_IF_ERROR(SetGroupSize(recipe, *command.group_size));
+  ASSIGN_OR_RETURN(const Model model, OpenModel(command.input));
+
+  std::vector<std::string> used = model.files;
+  used.insert(used.end(), {command.recipe, command.units.value_or("")});
+  std::unique_ptr<ModelSink> output = std::make_unique<MemorySink>();
+  if (!command.output.empty()) {
+    RETURN_IF_ERROR(CheckDistinct(service, command.output, used));
+    ASSIGN_OR_RETURN(output, NewSafetensorsSink(command.output));
+    used.push_back(command.output);
+  }
+  std::unique_ptr<formats::OutputFile> report_file;
+  if (command.report) {
+    RETURN_IF_ERROR(CheckDistinct(service, *command.report, used));
+    ASSIGN_OR_RETURN(report_file, CreateReport(*command.report));
+  }
+
+  ASSIGN_OR_RETURN(const v1::Report report, QuantizeWith(service, command, model, recipe, *output));
+  if (report_file != nullptr) {
+    RETURN_IF_ERROR(report_file->Write(0, wire::AsBytes(ToJson(report, /*defaults=*/true) + "\n")));
+    RETURN_IF_ERROR(report_file->Commit());
+  }
+  if (!command.quiet) std::cout << ReportText(report) << std::flush;
+  for (const std::string& warning : report.calibration().warnings()) {
+    std::cerr << "quantctl: warning: " << Printable(warning) << "\n";
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunDequantize(Service& service, const DequantizeCommand& command) {
+  ASSIGN_OR_RETURN(const Model model, OpenModel(command.input));
+  RETURN_IF_ERROR(CheckDistinct(service, command.output, model.files));
+  ASSIGN_OR_RETURN(const auto output, NewSafetensorsSink(command.output));
+  ASSIGN_OR_RETURN(const Client client, service.Connect(/*sessions=*/false));
+  {
+    ProgressBar bar("dequantizing", command.quiet);
+    const auto progress = [&](int64_t done, int64_t total) { bar.Update(done, total); };
+    RETURN_IF_ERROR(client.Dequantize(model, *output, {command.dtype, progress, service.call}));
+  }
+  if (!command.quiet)
+    std::cout << "Restored " << Counted(std::ssize(model.encodings), "tensor") << "\n";
+  return absl::OkStatus();
+}
+
+absl::Status RunPresets(const std::string& name) {
+  if (name.empty()) {
+    Table table({"preset", "what it does"}, 2);
+    for (const Preset& preset : Presets()) table.Add({preset.name, preset.description});
+    std::cout << table.Text();
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const v1::Recipe recipe, LoadRecipe(name));
+  std::cout << ToJson(recipe) << "\n";
+  return absl::OkStatus();
+}
+
+absl::Status RunInfo(Service& service) {
+  ASSIGN_OR_RETURN(const Client client, service.Connect(/*sessions=*/false));
+  ASSIGN_OR_RETURN(const auto info, client.ServerInfo(service.call));
+  std::cout << ToJson(info, /*defaults=*/true) << "\n";
+  return absl::OkStatus();
+}
+
+}  // namespace quantd::cli

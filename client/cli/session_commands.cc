@@ -1,0 +1,141 @@
+#include <iostream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "client/cli/commands.h"
+#include "client/cli/display.h"
+#include "client/formats/json.h"
+#include "kernels/status.h"
+#include "kernels/text.h"
+#include "proto/statistics.h"
+
+namespace quantd::cli {
+namespace {
+
+using nlohmann::ordered_json;
+
+absl::StatusOr<Session> SessionOf(Service& service, const SessionCommand& command) {
+  ASSIGN_OR_RETURN(const Client client, service.Connect(/*sessions=*/true));
+  return client.FindSession(command.name, service.call);
+}
+
+std::string TimeText(const google::protobuf::Timestamp& time) {
+  return absl::FormatTime("%Y-%m-%d %H:%M:%S UTC", absl::FromUnixSeconds(time.seconds()),
+                          absl::UTCTimeZone());
+}
+
+template <class Message>
+ordered_json JsonList(const std::vector<Message>& messages) {
+  ordered_json list = ordered_json::array();
+  for (const Message& message : messages)
+    list.push_back(formats::FromMessage(message, /*defaults=*/true));
+  return list;
+}
+
+struct SessionContents {
+  std::vector<v1::WriterStatus> writers;
+  std::vector<v1::Entry> entries;
+  std::vector<v1::Unit> units;
+  v1::Report summary;
+};
+
+absl::Status PrintJson(const Session& session, const SessionContents& contents, bool values,
+                       const CallOptions& call) {
+  ordered_json entries = JsonList(contents.entries);
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const v1::Entry& entry = contents.entries[i];
+    entries[i]["rows"] = wire::MaxRows(entry.header());
+    if (!values) continue;
+    ASSIGN_OR_RETURN(const Statistics statistics,
+                     session.GetStatistics(entry.key().layer(), entry.key().role(), call));
+    entries[i]["values"] = {{"min", statistics.min},
+                            {"max", statistics.max},
+                            {"sum", statistics.sum},
+                            {"sum_squares", statistics.sum_squares},
+                            {"block_min", statistics.block_min},
+                            {"block_max", statistics.block_max}};
+  }
+  const ordered_json all = {{"session", formats::FromMessage(session.info(), /*defaults=*/true)},
+                            {"writers", JsonList(contents.writers)},
+                            {"entries", std::move(entries)},
+                            {"units", JsonList(contents.units)},
+                            {"summary", formats::FromMessage(contents.summary, /*defaults=*/true)}};
+  std::cout << all.dump(2) << "\n";
+  return absl::OkStatus();
+}
+
+void PrintTables(const v1::Session& session, const SessionContents& contents) {
+  std::cout << "Session " << Quote(session.name())
+            << (session.options().ragged() ? " (ragged)" : "") << ", created "
+            << TimeText(session.create_time()) << ", expires " << TimeText(session.expire_time())
+            << ", " << Counted(std::ssize(contents.units), "unit") << "\n\n";
+  Table writers({"writer", "state", "batches", "rejected"}, 2);
+  for (const v1::WriterStatus& writer : contents.writers) {
+    const std::string state = v1::WriterStatus::State_Name(writer.state());
+    writers.Add({writer.name(), absl::AsciiStrToLower(state.substr(state.find('_') + 1)),
+                 absl::StrCat(writer.committed()), absl::StrCat(writer.rejected_batches())});
+  }
+  Table entries({"layer", "role", "also keeps", "width", "rows"}, 3);
+  for (const v1::Entry& entry : contents.entries) {
+    const v1::StatisticsHeader& header = entry.header();
+    std::vector<std::string> kinds;
+    if (header.moments()) kinds.emplace_back("moments");
+    if (!header.block_shape().empty())
+      kinds.push_back("blocks " + absl::StrJoin(header.block_shape(), ","));
+    if (!entry.aliases().empty())
+      kinds.push_back(Counted(entry.aliases_size(), "alias", "aliases"));
+    entries.Add({entry.key().layer(), wire::RoleName(entry.key().role()),
+                 absl::StrJoin(kinds, ", "), absl::StrCat(header.width()),
+                 absl::StrCat(wire::MaxRows(header))});
+  }
+  std::cout << writers.Text() << "\n" << entries.Text();
+  if (!contents.summary.layers().empty()) std::cout << "\n" << ReportText(contents.summary);
+  for (const std::string& warning : contents.summary.calibration().warnings()) {
+    std::cout << "Warning: " << Printable(warning) << "\n";
+  }
+}
+
+}  // namespace
+
+absl::Status ListSessions(Service& service, const SessionCommand& command) {
+  ASSIGN_OR_RETURN(const Client client, service.Connect(/*sessions=*/true));
+  ASSIGN_OR_RETURN(const auto sessions, client.ListSessions(service.call));
+  Table table({"session", "created", "expires"}, 3);
+  for (const v1::Session& session : sessions) {
+    table.Add({session.name(), TimeText(session.create_time()), TimeText(session.expire_time())});
+  }
+  std::cout << (command.json ? ordered_json{{"sessions", JsonList(sessions)}}.dump(2) + "\n"
+                             : table.Text());
+  return absl::OkStatus();
+}
+
+absl::Status ShowSession(Service& service, const SessionCommand& command) {
+  ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
+  SessionContents contents;
+  ASSIGN_OR_RETURN(contents.writers, session.Writers(service.call));
+  ASSIGN_OR_RETURN(contents.entries, session.Entries(service.call));
+  ASSIGN_OR_RETURN(contents.units, session.Units(service.call));
+  ASSIGN_OR_RETURN(contents.summary, session.Summary(service.call));
+  if (command.json) return PrintJson(session, contents, command.values, service.call);
+  PrintTables(session.info(), contents);
+  return absl::OkStatus();
+}
+
+absl::Status DeleteSession(Service& service, const SessionCommand& command) {
+  ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
+  return session.Delete(service.call);
+}
+
+absl::Status AbandonWriter(Service& service, const SessionCommand& command) {
+  ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
+  return session.AbandonWriter(command.argument, service.call);
+}
+
+absl::Status SetUnits(Service& service, const SessionCommand& command) {
+  ASSIGN_OR_RETURN(const auto units, LoadUnits(command.argument));
+  ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
+  return session.SetUnits(units, service.call);
+}
+
+}  // namespace quantd::cli

@@ -1,0 +1,103 @@
+#include "client/connection.h"
+
+#include <grpcpp/create_channel.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <random>
+
+#include "client/waiting.h"
+#include "kernels/status.h"
+#include "proto/wire.h"
+
+namespace quantd::client {
+namespace {
+
+constexpr absl::Duration kFirstPause = absl::Milliseconds(20);
+constexpr absl::Duration kLongestPause = absl::Seconds(1);
+
+// The server itself never answers UNKNOWN or CANCELLED: a broken connection, a
+// proxy and a server that is stopping do.
+bool MayPass(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsUnknown(status) || absl::IsCancelled(status);
+}
+
+// For a random part of `longest`, so that ranks do not come back in step.
+void Pause(absl::Duration longest, const CallOptions& call) {
+  std::random_device random;
+  const absl::Duration pause = longest * std::uniform_real_distribution<double>(0.5, 1)(random);
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any never;
+  WaitUntil(never, lock, {std::min(call.deadline, absl::Now() + pause), call.stop}, [] {
+    return false;
+  }).IgnoreError();
+}
+
+}  // namespace
+
+std::shared_ptr<grpc::Channel> Connection::Dial(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, wire::kStreamWindowBytes);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, static_cast<int>(wire::kChunkBytes));
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, wire::kKeepaliveMillis);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMillis);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // We replay streams ourselves, so gRPC need not keep copies.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // A cluster's https_proxy is for the way out, and weights should not take it.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, std::getenv("grpc_proxy") != nullptr ? 1 : 0);
+  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+Connection::Connection(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options)
+    : channel_(std::move(channel)),
+      stub_(v1::QuantizationService::NewStub(channel_)),
+      retry_for_(options.retry_for) {}
+
+absl::Status Connection::Retry(
+    const CallOptions& call,
+    absl::FunctionRef<absl::Status(grpc::ClientContext&, bool&)> attempt) const {
+  absl::Status status;
+  absl::Time failing_since = absl::InfiniteFuture();
+  absl::Duration pause = kFirstPause;
+  for (;;) {
+    if (const absl::Status ended = CheckCall(call); !ended.ok()) {
+      return status.ok() ? ended
+                         : Error(ended.code(), "%s, after: %s", ended.message(), status.message());
+    }
+    bool progressed = false;
+    {
+      grpc::ClientContext context;
+      if (call.deadline != absl::InfiniteFuture())
+        context.set_deadline(absl::ToChronoTime(call.deadline));
+      const std::stop_callback on_stop(call.stop, [&] { context.TryCancel(); });
+      status = attempt(context, progressed);
+    }
+    if (!MayPass(status)) return status;
+    if (call.stop.stop_requested()) return CheckCall(call);
+    if (progressed || failing_since == absl::InfiniteFuture()) {
+      failing_since = absl::Now();
+      pause = kFirstPause;
+    }
+    if (absl::Now() - failing_since >= retry_for_) {
+      return Error(absl::StatusCode::kUnavailable, "the service was unavailable for %s: %s",
+                   absl::FormatDuration(retry_for_), status.message());
+    }
+    Pause(pause, call);
+    pause = std::min(2 * pause, kLongestPause);
+    // A blocking client's channel reconnects only while something polls it.
+    if (absl::IsUnavailable(status) &&
+        channel_->GetState(/*try_to_connect=*/true) != GRPC_CHANNEL_READY) {
+      channel_->WaitForConnected(
+          absl::ToChronoTime(std::min(call.deadline, absl::Now() + absl::Milliseconds(100))));
+    }
+  }
+}
+
+}  // namespace quantd::client

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "proto/grpc_status.h"
+#include "quantd/client.h"
+#include "quantd/v1/service.grpc.pb.h"
+
+namespace quantd::client {
+
+// A channel to the service, and the policy for its outages.
+class Connection {
+ public:
+  using Stub = v1::QuantizationService::Stub;
+
+  static std::shared_ptr<grpc::Channel> Dial(const std::string& address);
+
+  Connection(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options);
+
+  Stub& stub() const { return *stub_; }
+
+  // Runs `attempt`, each time with a new context that `call` bounds, until it
+  // succeeds, fails for good, or the outage has lasted too long. An attempt that
+  // fails after getting some work done sets `progressed`, which restarts that clock.
+  absl::Status Retry(const CallOptions& call,
+                     absl::FunctionRef<absl::Status(grpc::ClientContext& context, bool& progressed)>
+                         attempt) const;
+
+  template <class Request, class Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request, const CallOptions& call) const {
+    Response response;
+    absl::Status status = Retry(call, [&](grpc::ClientContext& context, bool& /*progressed*/) {
+      return wire::FromGrpc((stub().*method)(&context, request, &response));
+    });
+    if (!status.ok()) return status;
+    return response;
+  }
+
+ private:
+  std::shared_ptr<grpc::Channel> channel_;
+  std::unique_ptr<Stub> stub_;
+  absl::Duration retry_for_;
+};
+
+}  // namespace quantd::client

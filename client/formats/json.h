@@ -1,0 +1,28 @@
+// JSON as people and other programs write it, and its mapping to messages.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "google/protobuf/message.h"
+
+namespace quantd::formats {
+
+// InvalidArgument for bad syntax (with the line), a repeated key, or deep nesting.
+absl::StatusOr<nlohmann::json> ParseJson(const std::string& text, bool comments);
+// Allows comments, and names the file in errors.
+absl::StatusOr<nlohmann::json> ReadJsonFile(const std::string& path);
+
+// Follows protobuf's JSON mapping, but takes names in any case and enum values
+// without their prefix.
+absl::Status ToMessage(const nlohmann::json& json, google::protobuf::Message& message);
+nlohmann::ordered_json FromMessage(const google::protobuf::Message& message, bool defaults);
+
+// Whether the two differ only in case, hyphens and underscores.
+bool SameName(const std::string& a, const std::string& b);
+// "did you mean ...?" if one of `choices` is near, else a list of them.
+std::string Suggest(const std::string& given, const std::vector<std::string>& choices);
+
+}  // namespace quantd::formats

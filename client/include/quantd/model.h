@@ -1,0 +1,76 @@
+// Whole models: where their tensors come from, and where results go.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "quantd/tensor.h"
+#include "quantd/v1/quantize.pb.h"
+
+namespace quantd {
+
+struct Model {
+  // The tensor "a.b.weight" is role "weight" of layer "a.b".
+  std::map<std::string, TensorSource> tensors;
+  // One for each tensor that is quantized.
+  std::vector<v1::Encoding> encodings;
+  // Carried over to the output.
+  std::map<std::string, std::string> metadata;
+  // The files that it is read from, if any.
+  std::vector<std::string> files;
+
+  // The view's memory must outlive the model.
+  void Add(const std::string& name, const TensorView& view) {
+    tensors[name] = TensorSource::Of(view);
+  }
+};
+
+// Opens a safetensors file, a shard index, or a folder that holds either. Only
+// the headers are read now.
+absl::StatusOr<Model> OpenModel(const std::string& path);
+
+// Receives a model. Its methods are called in order, by one thread at a time.
+class ModelSink {
+ public:
+  struct Manifest {
+    std::vector<v1::TensorHeader> tensors;
+    std::vector<v1::Encoding> encodings;
+    std::map<std::string, std::string> metadata;
+  };
+
+  virtual ~ModelSink() = default;
+
+  virtual absl::Status Begin(const Manifest& manifest) = 0;
+  // Bytes of `manifest.tensors[tensor]`. Tensors come in any order, and again
+  // from their start if a call is retried.
+  virtual absl::Status Write(size_t tensor, int64_t offset, Bytes data) = 0;
+  // Not called if the run fails, or is a dry run.
+  virtual absl::Status Commit() = 0;
+};
+
+// Keeps a model in memory.
+class MemorySink final : public ModelSink {
+ public:
+  absl::Status Begin(const Manifest& manifest) override;
+  absl::Status Write(size_t tensor, int64_t offset, Bytes data) override;
+  absl::Status Commit() override { return absl::OkStatus(); }
+
+  const std::map<std::string, Tensor>& tensors() const { return tensors_; }
+  std::map<std::string, Tensor>& tensors() { return tensors_; }
+  // Reads from this sink, which must outlive it.
+  Model model() const;
+
+ private:
+  Manifest manifest_;
+  std::map<std::string, Tensor> tensors_;
+  std::vector<Tensor*> by_index_;
+};
+
+// Writes one safetensors file, with the encodings in its metadata: the `raw`
+// format. The file appears, whole, only on Commit.
+absl::StatusOr<std::unique_ptr<ModelSink>> NewSafetensorsSink(const std::string& path);
+
+}  // namespace quantd

@@ -1,0 +1,189 @@
+#include "client/model_runs.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "client/resolve.h"
+#include "client/rewrite.h"
+#include "kernels/status.h"
+#include "kernels/text.h"
+#include "proto/wire.h"
+
+namespace quantd::client {
+namespace {
+
+// Gathers the faults of many calls into one status, with alike ones together.
+class Faults {
+ public:
+  // Returns whether other calls may still have faults of their own.
+  bool Add(const absl::Status& status, const v1::Unit& unit) {
+    if (code_ == absl::StatusCode::kOk) code_ = status.code();
+    const std::string message(status.message());
+    std::vector<std::pair<std::string, std::string>> blanks;
+    for (const v1::Consumer& consumer : unit.consumers())
+      blanks.emplace_back(Quote(consumer.layer()), "");
+    const std::string pattern = absl::StrReplaceAll(message, blanks);
+    const auto [kind, is_new] = kinds_.try_emplace(pattern, groups_.size());
+    if (is_new) groups_.push_back({message});
+    const bool names_a_layer = pattern != message;
+    for (size_t i = 0; !is_new && names_a_layer && i < blanks.size(); ++i) {
+      groups_[kind->second].others.push_back(blanks[i].first);
+    }
+    return (is_new || names_a_layer) &&
+           (absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status) ||
+            absl::IsResourceExhausted(status));
+  }
+
+  absl::Status status() const {
+    std::vector<std::string> lines;
+    for (const Group& group : groups_) {
+      lines.push_back(group.message);
+      if (group.others.empty()) continue;
+      lines.push_back(absl::StrCat("  likewise ", group.others.size(),
+                                   " more: ", absl::StrJoin(group.others, ", ")));
+    }
+    return {code_, absl::StrJoin(lines, "\n")};
+  }
+
+ private:
+  struct Group {
+    std::string message;
+    std::vector<std::string> others = {};
+  };
+
+  absl::StatusCode code_ = absl::StatusCode::kOk;
+  std::map<std::string, size_t> kinds_;
+  std::vector<Group> groups_;
+};
+
+// A model's calls, once the server has checked them all.
+struct CheckedCalls {
+  std::vector<v1::QuantizeRequest::Start> calls;
+  std::vector<v1::Encoding> encodings = {};
+  v1::Report report = {};
+};
+
+// Makes a dry run of every call, and readies each for the real one.
+absl::Status CheckCalls(const Connection& connection, const v1::SessionRef* session,
+                        const QuantizeOptions& options, CheckedCalls& checked, Rewrite& rewrite) {
+  Faults faults;
+  v1::Report& report = checked.report;
+  absl::Duration wait = options.writer_wait;
+  for (v1::QuantizeRequest::Start& start : checked.calls) {
+    if (session != nullptr) *start.mutable_session() = *session;
+    *start.mutable_writer_wait() = wire::ToProto(std::exchange(wait, absl::ZeroDuration()));
+    start.set_allow_partial(options.allow_partial);
+    start.set_dry_run(true);
+    const auto replies = RunCall(connection, start, {}, options.call);
+    if (!replies.ok()) {
+      if (faults.Add(replies.status(), start.unit())) continue;
+      break;
+    }
+    const v1::QuantizeResponse::Admitted& admitted = replies->admitted;
+    RETURN_IF_ERROR(rewrite.Declare(start.tensors(), admitted.admission()));
+    checked.encodings.insert(checked.encodings.end(), admitted.encodings().begin(),
+                             admitted.encodings().end());
+    report.mutable_layers()->MergeFrom(admitted.layers());
+    report.set_peak_reserved_bytes(
+        std::max(report.peak_reserved_bytes(), admitted.admission().reserved_bytes()));
+    if (admitted.has_calibration()) *report.mutable_calibration() = admitted.calibration();
+    // From here on the pins, not the writers, decide whether the state will do.
+    *start.mutable_pinned() = admitted.revisions();
+    start.set_allow_partial(true);
+    start.set_dry_run(false);
+  }
+  return faults.status();
+}
+
+void ListUnquantized(const Model& model, const std::vector<v1::Encoding>& encodings,
+                     const Rewrite& rewrite, v1::Report& report) {
+  std::set<std::string> quantized;
+  for (const v1::Encoding& encoding : encodings)
+    quantized.insert(wire::TensorName(encoding.tensor()));
+  for (const v1::TensorHeader& header : rewrite.Result()) {
+    const std::string name = wire::TensorName(header);
+    if (model.tensors.contains(name) && !quantized.contains(name)) report.add_unquantized(name);
+  }
+}
+
+}  // namespace
+
+void FinishReport(v1::Report& report) {
+  auto& layers = *report.mutable_layers();
+  std::sort(layers.pointer_begin(), layers.pointer_end(),
+            [](const auto* a, const auto* b) { return NaturalLess(a->name(), b->name()); });
+  report.mutable_totals()->Clear();
+  for (const v1::LayerReport& layer : layers) wire::AddToTotals(layer, *report.mutable_totals());
+}
+
+absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
+                                         const v1::SessionRef* session, const Model& model,
+                                         const v1::Recipe& recipe,
+                                         const std::vector<v1::Unit>& units, ModelSink& output,
+                                         const QuantizeOptions& options) {
+  if (!model.encodings.empty()) {
+    return Invalid(
+        "the model is quantized already (%s is); start from the original, or dequantize it",
+        wire::TensorLabel(model.encodings[0].tensor()));
+  }
+  ASSIGN_OR_RETURN(const Layers layers, LayersOf(model));
+  CheckedCalls checked;
+  ASSIGN_OR_RETURN(checked.calls, Resolve(recipe, layers, units));
+  Rewrite rewrite(model);
+  RETURN_IF_ERROR(CheckCalls(connection, session, options, checked, rewrite));
+
+  v1::Report& report = checked.report;
+  ListUnquantized(model, checked.encodings, rewrite, report);
+  report.set_model_bytes_before(rewrite.bytes_before());
+  report.set_model_bytes_after(rewrite.bytes_after());
+  report.set_dry_run(options.dry_run);
+  if (!options.dry_run) {
+    report.clear_layers();
+    const auto run = [&](size_t number, const TensorTraffic& traffic) {
+      ASSIGN_OR_RETURN(const auto replies,
+                       RunCall(connection, checked.calls[number], traffic, options.call));
+      report.mutable_layers()->MergeFrom(replies.result.layers());
+      return absl::OkStatus();
+    };
+    RETURN_IF_ERROR(
+        rewrite.Run(output, std::move(checked.encodings), run, options.progress, options.call));
+  }
+  FinishReport(report);
+  return std::move(report);
+}
+
+absl::Status DequantizeModel(const Connection& connection, const Model& model, ModelSink& output,
+                             const DequantizeOptions& options) {
+  if (model.encodings.empty()) {
+    return Invalid(
+        "the model has no encodings, so it is not in quantd's raw format; give a file that "
+        "quantize wrote");
+  }
+  ASSIGN_OR_RETURN(Layers layers, LayersOf(model));
+  Rewrite rewrite(model);
+  std::vector<v1::DequantizeRequest::Start> calls;
+  for (const v1::Encoding& encoding : model.encodings) {
+    v1::DequantizeRequest::Start& start = calls.emplace_back();
+    *start.mutable_encoding() = encoding;
+    const std::vector<v1::TensorHeader>& tensors = layers[encoding.tensor().layer()];
+    if (tensors.empty()) {
+      return Invalid("%s has an encoding but no tensors; use the file as it was written",
+                     wire::TensorLabel(encoding.tensor()));
+    }
+    start.mutable_tensors()->Add(tensors.begin(), tensors.end());
+    if (options.dtype) start.set_dtype(wire::ToProto(*options.dtype));
+    start.set_dry_run(true);
+    ASSIGN_OR_RETURN(const auto replies, RunCall(connection, start, {}, options.call));
+    RETURN_IF_ERROR(rewrite.Declare(start.tensors(), replies.admitted.admission()));
+    start.set_dry_run(false);
+  }
+  const auto run = [&](size_t number, const TensorTraffic& traffic) {
+    return RunCall(connection, calls[number], traffic, options.call).status();
+  };
+  return rewrite.Run(output, {}, run, options.progress, options.call);
+}
+
+}  // namespace quantd::client

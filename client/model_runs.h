@@ -1,0 +1,21 @@
+// Quantizing and dequantizing whole models.
+#pragma once
+
+#include "quantd/client.h"
+
+namespace quantd::client {
+
+// `session` is null to run without one.
+absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
+                                         const v1::SessionRef* session, const Model& model,
+                                         const v1::Recipe& recipe,
+                                         const std::vector<v1::Unit>& units, ModelSink& output,
+                                         const QuantizeOptions& options);
+
+absl::Status DequantizeModel(const Connection& connection, const Model& model, ModelSink& output,
+                             const DequantizeOptions& options);
+
+// Puts the layers in natural order, and adds up their totals.
+void FinishReport(v1::Report& report);
+
+}  // namespace quantd::client

@@ -1,0 +1,110 @@
+#include "quantd/recipe.h"
+
+#include <filesystem>
+
+#include "absl/strings/str_cat.h"
+#include "client/formats/json.h"
+#include "kernels/status.h"
+#include "kernels/text.h"
+#include "quantd/v1/management.pb.h"
+
+namespace quantd {
+namespace {
+
+// Layers that lose too much when quantized, or that no runtime multiplies by:
+// embeddings, output heads, and the routers of mixtures of experts.
+constexpr const char* kKeepRule = R"json({
+  "match": "(.*\\.)?([a-z_]*embed[a-z_]*|wte|wpe|shared|relative_attention_bias|lm_head|router|gate|shared_expert_gate)",
+  "optional": true,
+  "method": {"keep": {}}})json";
+
+struct PresetSource {
+  const char* name;
+  const char* description;
+  const char* method;
+};
+
+constexpr PresetSource kPresets[] = {
+    {"smoothquant", "INT8 weights per channel, smoothed by the session's activations",
+     R"({"smoothquant": {"alpha": 0.5}})"},
+    {"int8", "INT8 weights per channel",
+     R"({"per_block": {"group_size": -1, "quant_min": -127, "quant_max": 127}})"},
+    {"int4", "INT4 weights in groups of 128, two to a byte",
+     R"({"per_block": {"group_size": 128, "quant_min": -8, "quant_max": 7, "pack": true}})"},
+    {"lpbq", "INT4 weights in groups of 32, with 4-bit multiples of a scale per channel",
+     R"({"per_block": {"group_size": 32, "scale_bits": 4, "pack": true}})"},
+    {"qdq-int8", "Emulated INT8 weights per channel",
+     R"({"qdq": {"exponent_bits": 0, "axis": 0, "role": "weight"}})"},
+    {"qdq-fp8", "Emulated FP8 weights per tensor",
+     R"({"qdq": {"exponent_bits": 4, "role": "weight"}})"},
+};
+
+std::vector<Preset> BuildPresets() {
+  std::vector<Preset> presets;
+  for (const PresetSource& source : kPresets) {
+    const std::string json =
+        absl::StrCat(R"({"rules": [)", kKeepRule, R"(, {"match": ".*", "min_rank": 2, "method": )",
+                     source.method, "}]}");
+    presets.push_back({source.name, source.description, ParseRecipe(json).value()});
+  }
+  return presets;
+}
+
+absl::Status LoadMessage(const std::string& path, google::protobuf::Message& message) {
+  ASSIGN_OR_RETURN(const nlohmann::json json, formats::ReadJsonFile(path));
+  return Within(Quote(path), formats::ToMessage(json, message));
+}
+
+}  // namespace
+
+const std::vector<Preset>& Presets() {
+  static const auto* const presets = new std::vector<Preset>(BuildPresets());
+  return *presets;
+}
+
+absl::StatusOr<v1::Recipe> ParseRecipe(const std::string& json) {
+  ASSIGN_OR_RETURN(const nlohmann::json parsed, formats::ParseJson(json, /*comments=*/true));
+  v1::Recipe recipe;
+  RETURN_IF_ERROR(formats::ToMessage(parsed, recipe));
+  return recipe;
+}
+
+absl::StatusOr<v1::Recipe> LoadRecipe(const std::string& preset_or_path) {
+  std::vector<std::string> names;
+  for (const Preset& preset : Presets()) {
+    if (formats::SameName(preset.name, preset_or_path)) return preset.recipe;
+    names.push_back(preset.name);
+  }
+  std::error_code error;
+  if (!std::filesystem::exists(preset_or_path, error) && !error) {
+    return Error(absl::StatusCode::kNotFound, "the recipe %s is neither a preset nor a file; %s",
+                 Quote(preset_or_path), formats::Suggest(preset_or_path, names));
+  }
+  v1::Recipe recipe;
+  RETURN_IF_ERROR(LoadMessage(preset_or_path, recipe));
+  return recipe;
+}
+
+absl::Status SetGroupSize(v1::Recipe& recipe, int64_t group_size) {
+  bool used = false;
+  for (v1::Rule& rule : *recipe.mutable_rules()) {
+    if (!rule.method().per_block().has_group_size()) continue;
+    rule.mutable_method()->mutable_per_block()->set_group_size(group_size);
+    used = true;
+  }
+  if (used) return absl::OkStatus();
+  return Invalid("a group size of %d was given, but no rule has a group_size; leave it out",
+                 group_size);
+}
+
+absl::StatusOr<std::vector<v1::Unit>> LoadUnits(const std::string& path) {
+  v1::ListUnitsResponse list;
+  RETURN_IF_ERROR(LoadMessage(path, list));
+  return std::vector<v1::Unit>(list.units().begin(), list.units().end());
+}
+
+std::string ToJson(const google::protobuf::Message& message, bool defaults) {
+  return formats::FromMessage(message, defaults).dump(2);
+}
+
+}  // namespace quantd

@@ -1,0 +1,134 @@
+#include "client/rewrite.h"
+
+#include <algorithm>
+
+#include "client/waiting.h"
+#include "kernels/status.h"
+#include "proto/wire.h"
+
+namespace quantd::client {
+
+Rewrite::Rewrite(const Model& model) : model_(model) {
+  for (const auto& [name, source] : model.tensors) {
+    latest_[name] = versions_.size();
+    versions_.push_back({wire::HeaderNamed(name, source.dtype, source.shape),
+                         ByteSize(source.dtype, source.shape).value_or(0), &source});
+    bytes_before_ += versions_.back().bytes;
+  }
+}
+
+absl::Status Rewrite::Declare(const Tensors& tensors, const v1::Admission& admission) {
+  Step step{.admission = admission};
+  constexpr size_t kGone = SIZE_MAX;
+  for (const v1::TensorHeader& tensor : tensors) {
+    const auto latest = latest_.find(wire::TensorName(tensor));
+    step.declared.push_back(latest != latest_.end() ? latest->second : kGone);
+  }
+  for (const int input : admission.inputs()) {
+    if (latest_.erase(wire::TensorName(tensors[input])) == 0) {
+      return Invalid("%s is used by two encodings; use the file as it was written",
+                     wire::TensorLabel(tensors[input]));
+    }
+  }
+  for (const v1::TensorHeader& header : admission.outputs()) {
+    if (!latest_.try_emplace(wire::TensorName(header), versions_.size()).second) {
+      return Invalid("%s exists already, and would be overwritten; rename it",
+                     wire::TensorLabel(header));
+    }
+    step.outputs.push_back(versions_.size());
+    ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(header));
+    versions_.push_back({header, bytes});
+  }
+  steps_.push_back(std::move(step));
+  return absl::OkStatus();
+}
+
+std::vector<v1::TensorHeader> Rewrite::Result() const {
+  std::vector<v1::TensorHeader> headers;
+  headers.reserve(latest_.size());
+  for (const auto& [name, version] : latest_) headers.push_back(versions_[version].header);
+  return headers;
+}
+
+int64_t Rewrite::bytes_after() const {
+  int64_t bytes = 0;
+  for (const auto& [name, version] : latest_) bytes += versions_[version].bytes;
+  return bytes;
+}
+
+int64_t Rewrite::InputBytes(const Step& step) const {
+  int64_t bytes = 0;
+  for (const int input : step.admission.inputs()) bytes += versions_[step.declared[input]].bytes;
+  return bytes;
+}
+
+absl::Status Rewrite::Run(ModelSink& output, std::vector<v1::Encoding> encodings,
+                          absl::FunctionRef<absl::Status(size_t, const TensorTraffic&)> run,
+                          const Progress& progress, const CallOptions& call) {
+  std::vector<const Version*> copies;
+  int64_t total = 0;
+  size_t position = 0;
+  for (const auto& [name, index] : latest_) {
+    Version& version = versions_[index];
+    version.in_output = position++;
+    if (version.original == nullptr) continue;
+    copies.push_back(&version);
+    total += version.bytes;
+  }
+  for (const Step& step : steps_) total += InputBytes(step);
+  RETURN_IF_ERROR(output.Begin({Result(), std::move(encodings), model_.metadata}));
+
+  int64_t done = 0;
+  const auto advance = [&](int64_t bytes) {
+    if (progress) progress(done + bytes, total);
+  };
+  for (size_t number = 0; number < steps_.size(); ++number) {
+    RETURN_IF_ERROR(RunStep(number, output, run, advance));
+    done += InputBytes(steps_[number]);
+  }
+  std::vector<std::byte> piece;
+  for (const Version* version : copies) {
+    for (int64_t offset = 0; offset < version->bytes; offset += wire::kChunkBytes) {
+      RETURN_IF_ERROR(CheckCall(call));
+      piece.resize(std::min(wire::kChunkBytes, version->bytes - offset));
+      RETURN_IF_ERROR(
+          Within(wire::TensorLabel(version->header), version->original->read(offset, piece)));
+      RETURN_IF_ERROR(output.Write(version->in_output.value(), offset, piece));
+      done += std::ssize(piece);
+      advance(0);
+    }
+  }
+  advance(0);
+  return output.Commit();
+}
+
+absl::Status Rewrite::RunStep(size_t number, ModelSink& output,
+                              absl::FunctionRef<absl::Status(size_t, const TensorTraffic&)> run,
+                              const std::function<void(int64_t)>& sent) {
+  const Step& step = steps_[number];
+  TensorTraffic traffic{.sources = std::vector<const TensorSource*>(step.declared.size()),
+                        .expected = &step.admission,
+                        .sent = sent};
+  for (const int input : step.admission.inputs()) {
+    const Version& version = versions_[step.declared[input]];
+    traffic.sources[input] = version.original != nullptr ? version.original : &version.kept_source;
+  }
+  for (const size_t index : step.outputs) {
+    Version& version = versions_[index];
+    if (version.in_output) continue;
+    version.kept.resize(version.bytes);
+    version.kept_source = TensorSource::Of({DType::kU8, {version.bytes}, version.kept});
+  }
+  traffic.receive = [&](int index, int64_t offset, Bytes data) {
+    Version& version = versions_[step.outputs[index]];
+    if (version.in_output) return output.Write(*version.in_output, offset, data);
+    std::copy(data.begin(), data.end(), version.kept.begin() + offset);
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(run(number, traffic));
+  for (const int input : step.admission.inputs())
+    versions_[step.declared[input]].kept = std::vector<std::byte>();
+  return absl::OkStatus();
+}
+
+}  // namespace quantd::client

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/tensor_calls.h"
+#include "quantd/client.h"
+
+namespace quantd::client {
+
+// Makes one model from another by a series of calls, each of which replaces some
+// tensors. First every call is declared, which settles the output's layout;
+// then they are run, in the same order.
+class Rewrite {
+ public:
+  using Tensors = google::protobuf::RepeatedPtrField<v1::TensorHeader>;
+
+  // `model` must outlive it, and have passed LayersOf.
+  explicit Rewrite(const Model& model);
+
+  // Adds a call that declares `tensors` and is admitted as `admission`.
+  absl::Status Declare(const Tensors& tensors, const v1::Admission& admission);
+
+  // What the output will hold, in order of name.
+  std::vector<v1::TensorHeader> Result() const;
+  int64_t bytes_before() const { return bytes_before_; }
+  int64_t bytes_after() const;
+
+  // Calls `run` with the number and traffic of each call, copies the tensors
+  // that no call read, and commits the output.
+  absl::Status Run(ModelSink& output, std::vector<v1::Encoding> encodings,
+                   absl::FunctionRef<absl::Status(size_t, const TensorTraffic&)> run,
+                   const Progress& progress, const CallOptions& call);
+
+ private:
+  // A tensor at one stage.
+  struct Version {
+    v1::TensorHeader header;
+    int64_t bytes = 0;
+    const TensorSource* original = nullptr;  // Unless a call makes it.
+    std::optional<size_t> in_output = {};    // Unless a call replaces it.
+    // Between the call that makes it and the one that replaces it:
+    std::vector<std::byte> kept = {};
+    TensorSource kept_source = {};
+  };
+  struct Step {
+    v1::Admission admission;
+    std::vector<size_t> declared;  // Indices of versions.
+    std::vector<size_t> outputs;
+  };
+
+  absl::Status RunStep(size_t number, ModelSink& output,
+                       absl::FunctionRef<absl::Status(size_t, const TensorTraffic&)> run,
+                       const std::function<void(int64_t)>& sent);
+  int64_t InputBytes(const Step& step) const;
+
+  const Model& model_;
+  std::vector<Version> versions_;
+  std::map<std::string, size_t> latest_;
+  std::vector<Step> steps_;
+  int64_t bytes_before_ = 0;
+};
+
+}  // namespace quantd::client

@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# Sourced by the scripts. Moves to the project's root, and installs what they ask for.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+
+# Python environments are large, so they are made once and shared by all checkouts.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/quantd
+
+# need_packages PACKAGE...: installs the Debian packages that are missing.
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "Not a Debian system: assuming that it has the equivalents of: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "Run this as root, then try again: apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}" >&2
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_toolchain() {
+  need_packages g++ cmake ninja-build ccache mold pkg-config \
+    libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libabsl-dev \
+    libssl-dev libhwy-dev libtbb-dev libsqlite3-dev libre2-dev nlohmann-json3-dev libcli11-dev \
+    libspdlog-dev libgtest-dev libgmock-dev libbenchmark-dev
+}
+
+# need_python NAME: puts an environment with scripts/lib/NAME.txt first on the PATH.
+need_python() {
+  local requirements=scripts/lib/$1.txt environment=$cache/$1
+  if ! cmp -s "$requirements" "$environment/requirements.txt"; then
+    need_packages python3-venv ca-certificates
+    echo "Installing Python packages into $environment" >&2
+    [[ -x $environment/bin/pip ]] || python3 -m venv "$environment"
+    "$environment/bin/pip" install --quiet --requirement "$requirements"
+    cp "$requirements" "$environment/requirements.txt"
+  fi
+  PATH=$environment/bin:$PATH
+}
+
+# build_folder PRESET
+build_folder() {
+  if [[ $1 == release ]]; then echo build; else echo "build/$1"; fi
+}

@@ -1,0 +1,49 @@
+find_package(GTest CONFIG REQUIRED)
+if(NOT QUANTD_SANITIZE)
+  # Tests are mostly templates and set-up: quick to compile beats quick to run.
+  add_compile_options(-O0)
+  set_source_files_properties(support/checks.cc support/reference.cc kernels/rules_test.cc
+    PROPERTIES COMPILE_OPTIONS -O2)
+endif()
+
+quantd_library(test_support support/checks.cc support/reference.cc support/service.cc)
+target_link_libraries(test_support PUBLIC quantd_client quantd_server nlohmann_json::nlohmann_json
+                                          GTest::gmock GTest::gtest_main)
+target_compile_definitions(test_support PUBLIC
+  QUANTD_TEST_BACKEND="cpu"
+  QUANTD_TEST_CYCLES=$<IF:$<BOOL:${QUANTD_SANITIZE}>,1,12>
+  QUANTD_VECTORS="tests/vectors")
+
+# Suites named Long* run only with `scripts/test long`.
+function(quantd_test name)
+  quantd_program(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_support)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  add_test(NAME ${name} COMMAND ${name} --gtest_filter=-Long* --gtest_brief=1
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+quantd_test(kernels_test
+  kernels/backend_suite.cc kernels/cpu_test.cc kernels/rules_test.cc kernels/shapes_test.cc)
+target_link_libraries(kernels_test PRIVATE hwy::hwy TBB::tbb)
+
+quantd_test(server_test
+  server/memory_budget_test.cc server/methods_test.cc server/protocol_test.cc
+  server/smoothing_test.cc server/store_test.cc server/vectors_test.cc)
+
+quantd_test(client_test client/files_test.cc client/recipe_test.cc client/writer_test.cc)
+
+quantd_test(process_test e2e/process_test.cc)
+target_compile_definitions(process_test PRIVATE QUANTD_PROGRAM="$<TARGET_FILE:quantd>")
+add_dependencies(process_test quantd)
+
+set(unit_tests kernels_test server_test client_test)
+set_tests_properties(${unit_tests} PROPERTIES LABELS unit)
+add_custom_target(unit_tests DEPENDS ${unit_tests})
+
+find_package(benchmark CONFIG REQUIRED)
+quantd_program(kernel_bench bench/kernel_bench.cc)
+target_compile_options(kernel_bench PRIVATE -O2)
+target_link_libraries(kernel_bench PRIVATE quantd_kernels benchmark::benchmark)
+set_target_properties(kernel_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -177,6 +177,9 @@ absl::Status DequantizeModel(const Connection& connection, const Model& model, M
     if (options.dtype) start.set_dtype(wire::ToProto(*options.dtype));
     start.set_dry_run(true);
     ASSIGN_OR_RETURN(const auto replies, RunCall(connection, start, {}, options.call));
+    for (const std::string& role : encoding.auxiliary_roles()) {
+      rewrite.Drop(encoding.tensor().layer() + "." + role);
+    }
     RETURN_IF_ERROR(rewrite.Declare(start.tensors(), replies.admitted.admission()));
     start.set_dry_run(false);
   }

@@ -85,6 +85,11 @@ class Resolver {
 
   // Makes a call for each rule that the unit's consumers have.
   absl::Status AddUnit(const v1::Unit& unit) {
+    for (const std::string& name : LayersIn(unit)) {
+      if (layers_.contains(name)) continue;
+      return Invalid("the unit of %s names %s, which the model lacks; correct the units",
+                     LayerLabel(unit.consumers(0).layer()), LayerLabel(name));
+    }
     std::vector<const v1::Rule*> rules;
     for (const v1::Consumer& consumer : unit.consumers()) {
       const v1::Rule* rule = RuleOf(consumer);
@@ -96,7 +101,7 @@ class Resolver {
           "%s shares its input with layers that another rule smooths; give them one rule",
           LayerLabel(unit.consumers(0).layer()));
     }
-    for (const v1::Rule* rule : rules) RETURN_IF_ERROR(AddCall(*rule, unit));
+    for (const v1::Rule* rule : rules) AddCall(*rule, unit);
     for (const v1::Consumer& consumer : unit.consumers()) placed_.insert(consumer.layer());
     return absl::OkStatus();
   }
@@ -106,7 +111,7 @@ class Resolver {
       if (placed_.contains(name)) continue;
       v1::Unit alone;
       alone.add_consumers()->set_layer(name);
-      RETURN_IF_ERROR(AddCall(*rule, alone));
+      AddCall(*rule, alone);
     }
     std::ranges::stable_sort(calls_, NaturalLess, [](const Start& call) -> const std::string& {
       return call.unit().consumers(0).layer();
@@ -120,7 +125,7 @@ class Resolver {
     return match == matches_.end() || consumer.rescale_only() ? nullptr : match->second;
   }
 
-  absl::Status AddCall(const v1::Rule& rule, const v1::Unit& whole) {
+  void AddCall(const v1::Rule& rule, const v1::Unit& whole) {
     Start& call = calls_.emplace_back();
     *call.mutable_rule() = rule;
     v1::Unit& unit = *call.mutable_unit();
@@ -131,14 +136,9 @@ class Resolver {
       if (!consumer.rescale_only() || Smooths(rule)) *unit.add_consumers() = std::move(consumer);
     }
     for (const std::string& name : LayersIn(unit)) {
-      const auto layer = layers_.find(name);
-      if (layer == layers_.end()) {
-        return Invalid("the unit of %s names %s, which the model lacks; correct the units",
-                       LayerLabel(whole.consumers(0).layer()), LayerLabel(name));
-      }
-      call.mutable_tensors()->Add(layer->second.begin(), layer->second.end());
+      const std::vector<v1::TensorHeader>& tensors = layers_.at(name);
+      call.mutable_tensors()->Add(tensors.begin(), tensors.end());
     }
-    return absl::OkStatus();
   }
 
   // Depth first, so that a rescaled layer is quantized, and freed, soon after.
@@ -150,6 +150,11 @@ class Resolver {
       rescalers.emplace(unit.producer().layer(), i);
       for (const v1::Consumer& consumer : unit.consumers()) {
         if (consumer.rescale_only()) rescalers.emplace(consumer.layer(), i);
+      }
+    }
+    for (Start& call : calls_) {
+      for (v1::Consumer& consumer : *call.mutable_unit()->mutable_consumers()) {
+        consumer.set_rescaled(!consumer.rescale_only() && rescalers.contains(consumer.layer()));
       }
     }
     enum class Mark : uint8_t { kNew, kOpen, kDone };

@@ -23,6 +23,9 @@ class Rewrite {
   // Adds a call that declares `tensors` and is admitted as `admission`.
   absl::Status Declare(const Tensors& tensors, const v1::Admission& admission);
 
+  // Leaves a tensor of the model out of the output.
+  void Drop(const std::string& name) { latest_.erase(name); }
+
   // What the output will hold, in order of name.
   std::vector<v1::TensorHeader> Result() const;
   int64_t bytes_before() const { return bytes_before_; }

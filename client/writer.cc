@@ -12,8 +12,9 @@ namespace quantd {
 namespace {
 
 constexpr absl::Duration kCloseTimeout = absl::Seconds(5);
-// Keeps a message's list of layers well within the size of a message.
-constexpr int64_t kMaxHeaderBytes = wire::kMaxMessageBytes / 4;
+// Keep a message's list of layers within the server's limits on size and count.
+constexpr int64_t kMaxHeaderBytes = wire::kMaxMessageBytes / 2;
+constexpr int64_t kItemBytes = 160;
 
 absl::StatusOr<v1::Batch::Part> StartPart(const std::string& layer, const BatchOptions& options) {
   RETURN_IF_ERROR(wire::CheckName("layer", layer));
@@ -44,8 +45,10 @@ absl::StatusOr<Statistics> ReduceHere(kernels::Backend& backend, const kernels::
 
 }  // namespace
 
-Writer::Impl::Impl(std::unique_ptr<client::Outbox> outbox, const WriterOptions& options)
+Writer::Impl::Impl(std::unique_ptr<client::Outbox> outbox, const WriterOptions& options,
+                   int64_t message_bytes)
     : options_(options),
+      message_bytes_(message_bytes),
       outbox_(std::move(outbox)),
       backend_(kernels::NewCpuBackend(options.threads)),
       already_committed_(outbox_->status().committed()),
@@ -111,7 +114,7 @@ absl::Status Writer::Impl::Number(absl::FunctionRef<absl::Status()> add, const C
   if (finished_ || (is_new && finished_before_)) {
     return Unready("writer %s has finished; send more under another name", Quote(status().name()));
   }
-  if (reduced_bytes_ > options_.max_buffered_bytes / 2 || header_bytes_ > kMaxHeaderBytes ||
+  if (reduced_bytes_ > message_bytes_ || header_bytes_ > kMaxHeaderBytes ||
       (overdue_.exchange(false) && outbox_->empty())) {
     RETURN_IF_ERROR(Seal(call));
   }
@@ -124,7 +127,7 @@ absl::Status Writer::Impl::Accumulate(v1::Batch::Part part, const Statistics& st
                                       const CallOptions& call) {
   if (const absl::Status valid = statistics.Validate(); !valid.ok()) {
     rejections_.push_back(wire::MakeRejection(part.key(), numbered_ + 1, 1, valid));
-    header_bytes_ += static_cast<int64_t>(rejections_.back().ByteSizeLong());
+    header_bytes_ += static_cast<int64_t>(rejections_.back().ByteSizeLong()) + kItemBytes;
     return absl::OkStatus();
   }
   const std::pair<int, std::string> name(part.key().role(), part.key().layer());
@@ -139,7 +142,8 @@ absl::Status Writer::Impl::Accumulate(v1::Batch::Part part, const Statistics& st
   if (kept == reduced_.end()) {
     part.set_number(numbered_ + 1);
     reduced_bytes_ += statistics.spec.bytes();
-    header_bytes_ += static_cast<int64_t>(part.ByteSizeLong()) + 256;
+    header_bytes_ +=
+        static_cast<int64_t>(part.ByteSizeLong()) + kItemBytes * (1 + part.aliases_size());
     kept =
         reduced_.emplace(name, Reduced{std::move(part), Statistics::Empty(statistics.spec)}).first;
   }

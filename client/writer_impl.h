@@ -15,7 +15,8 @@ namespace quantd {
 // Numbers the caller's batches, reduces them if it should, and hands them to the outbox.
 class Writer::Impl {
  public:
-  Impl(std::unique_ptr<client::Outbox> outbox, const WriterOptions& options);
+  // Reduced statistics are sent once they take `message_bytes`.
+  Impl(std::unique_ptr<client::Outbox> outbox, const WriterOptions& options, int64_t message_bytes);
   ~Impl();
 
   // `in_memory` is the batch's data if it is in one piece, else empty.
@@ -42,6 +43,7 @@ class Writer::Impl {
   absl::Status Seal(const CallOptions& call);
 
   const WriterOptions options_;
+  const int64_t message_bytes_;
   const std::unique_ptr<client::Outbox> outbox_;
   const std::unique_ptr<kernels::Backend> backend_;
   const int64_t already_committed_;

@@ -243,7 +243,7 @@ class Case {
   void Range(bool columns) {
     const int64_t rows = 1 + Below(300);
     const Blocking blocking =
-        columns ? Describe(Blocking::Columns(rows, 1 + Below(OneIn(4) ? 5000 : 400)))
+        columns ? Describe(Blocking::Columns(rows, 1 + Below(OneIn(4) ? 600'000 / rows : 400)))
                 : DrawBlocking(false);
     const int64_t blocks = blocking.blocks();
     const RangeOp op{DrawSource(blocking, true), PutArray(std::vector(blocks, INFINITY)),

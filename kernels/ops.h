@@ -65,7 +65,7 @@ struct ErrorSums {
   double signal = 0;  // Of x^2.
   double noise = 0;   // Of (x - restored)^2.
   float max_error = 0;
-  float max_magnitude = 0;  // Of x.
+  float max_magnitude = 0;  // Of x. Only for fixed point.
   int64_t clipped = 0;
   int64_t overflowed = 0;
   int64_t degenerate_blocks = 0;
@@ -99,7 +99,6 @@ struct ErrorSums {
     signal += static_cast<double>(x) * x;
     noise += static_cast<double>(error) * error;
     max_error = AtLeast(error, max_error);
-    max_magnitude = AtLeast(fabsf(x), max_magnitude);
   }
 };
 
@@ -124,7 +123,7 @@ struct MomentsOp {
 
 // Transform, range, scale, round and pack. Outputs that are null are left out.
 struct QuantizeOp {
-  Source source;  // Packed grids need an even number of columns.
+  Source source;  // Packed grids need an even number of columns. Fixed point takes no factors.
   Grid grid = {};
   ScaleRule rule = {};
   // The range of each block, after the factors. Null to measure it.

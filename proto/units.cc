@@ -50,10 +50,11 @@ absl::Status CheckUnits(std::span<const v1::Unit> units) {
   std::set<std::string> consumers;
   std::multimap<std::string, const v1::Producer*> producers;
   for (const v1::Unit& unit : units) {
+    const std::string place = absl::StrFormat("units[%d]", &unit - units.data());
     if (unit.consumers().empty())
-      return Invalid("a unit has no consumers; name at least one layer");
+      return Invalid("%s has no consumers; name at least one layer", place);
     for (const v1::Consumer& consumer : unit.consumers()) {
-      RETURN_IF_ERROR(CheckName("layer", consumer.layer()));
+      RETURN_IF_ERROR(Within(place, CheckName("layer", consumer.layer())));
       const std::string label = LayerLabel(consumer.layer());
       if (!consumers.insert(consumer.layer()).second) {
         return Invalid("%s is a consumer twice; a layer has one input, so list it once", label);
@@ -68,7 +69,7 @@ absl::Status CheckUnits(std::span<const v1::Unit> units) {
     }
     if (!unit.has_producer()) continue;
     const v1::Producer& producer = unit.producer();
-    RETURN_IF_ERROR(CheckName("producer", producer.layer()));
+    RETURN_IF_ERROR(Within(place, CheckName("producer", producer.layer())));
     RETURN_IF_ERROR(Within("producer " + Quote(producer.layer()), CheckProducer(producer)));
     for (auto [other, end] = producers.equal_range(producer.layer()); other != end; ++other) {
       if (Overlap(producer, *other->second)) {

@@ -14,7 +14,7 @@
 namespace quantd::wire {
 
 inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
-inline constexpr int kMaxMessageBytes = 16 << 20;
+inline constexpr int kMaxMessageBytes = 4 << 20;
 inline constexpr size_t kMaxNameBytes = 1024;
 
 // Both ends must agree on these, or the server hangs up on a client that pings.

@@ -1,5 +1,7 @@
 #include "client/cli/commands.h"
 
+#include <re2/re2.h>
+
 #include <filesystem>
 #include <iostream>
 
@@ -11,6 +13,7 @@
 #include "kernels/status.h"
 #include "kernels/text.h"
 #include "proto/wire.h"
+#include "server/store/database.h"
 
 namespace quantd::cli {
 namespace {
@@ -26,7 +29,7 @@ bool SameFile(const std::string& a, const std::string& b) {
 // Refuses to write over a file that the command also uses.
 absl::Status CheckDistinct(const Service& service, const std::string& output,
                            std::vector<std::string> others) {
-  others.emplace_back(absl::StripPrefix(service.embedded.store, "sqlite:"));
+  others.push_back(server::SqlitePathOf(service.embedded.store));
   for (const std::string& other : others) {
     if (other.empty() || !SameFile(output, other)) continue;
     return Invalid("writing %s would replace %s, which this command also uses; choose another name",
@@ -77,10 +80,12 @@ struct NamedBatch {
 // Checks them all first, so that a bad file changes nothing.
 absl::StatusOr<std::vector<NamedBatch>> BatchesOf(const Model& file,
                                                   const ObserveCommand& command) {
-  if (file.tensors.empty())
-    return Invalid("%s holds no tensors; give a file of batches", Quote(command.file));
+  const RE2 wanted(command.match.value_or("(?s).*"), RE2::Quiet);
+  if (!wanted.ok())
+    return Invalid("--match is not an RE2 expression (%s); correct it", Printable(wanted.error()));
   std::vector<NamedBatch> batches;
   for (const auto& [name, tensor] : file.tensors) {
+    if (!RE2::FullMatch(name, wanted)) continue;
     const bool weights = command.batch.role == v1::EntryKey::ROLE_WEIGHT;
     const std::string layer =
         command.layer.value_or(std::string(weights ? absl::StripSuffix(name, ".weight") : name));
@@ -90,7 +95,9 @@ absl::StatusOr<std::vector<NamedBatch>> BatchesOf(const Model& file,
         kernels::Observer::Create(tensor.dtype, tensor.shape, command.batch.observer).status()));
     batches.push_back({layer, &tensor, ByteSize(tensor.dtype, tensor.shape).value_or(0)});
   }
-  return batches;
+  if (!batches.empty()) return batches;
+  return Invalid("%s holds no tensors%s; give a file of batches", Quote(command.file),
+                 command.match ? " that --match selects" : "");
 }
 
 absl::Status SendBatches(Writer& writer, const std::vector<NamedBatch>& batches,
@@ -132,6 +139,7 @@ absl::Status RunObserve(Service& service, ObserveCommand command) {
   ASSIGN_OR_RETURN(Writer writer, session.OpenWriter(command.writer, service.call));
   const absl::Status sent = SendBatches(writer, batches, command, service.call);
   const v1::WriterStatus status = writer.status();
+  if (status.state() != v1::WriterStatus::STATE_OPEN) RETURN_IF_ERROR(sent);
   if (!sent.ok()) {
     return Error(sent.code(),
                  "%s\nwriter %s stopped short; resume it with --writer, or retire it with "

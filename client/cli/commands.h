@@ -31,6 +31,7 @@ struct ObserveCommand {
   std::string session;
   v1::SessionOptions session_options;
   std::optional<std::string> layer;
+  std::optional<std::string> match;
   std::string role;  // Empty to go by the block shape.
   BatchOptions batch;
   WriterOptions writer;
@@ -59,7 +60,8 @@ struct DequantizeCommand {
 
 struct SessionCommand {
   std::string name;
-  std::string argument;  // The writer, or the file of units.
+  std::string argument;  // The writer, the layer, or the file of units.
+  std::string role = "input";
   bool json = false;
   bool values = false;
 };
@@ -74,6 +76,7 @@ absl::Status RunInfo(Service& service);
 absl::Status ListSessions(Service& service, const SessionCommand& command);
 absl::Status ShowSession(Service& service, const SessionCommand& command);
 absl::Status DeleteSession(Service& service, const SessionCommand& command);
+absl::Status DeleteStatistics(Service& service, const SessionCommand& command);
 absl::Status AbandonWriter(Service& service, const SessionCommand& command);
 absl::Status SetUnits(Service& service, const SessionCommand& command);
 

@@ -93,6 +93,8 @@ class CommandLine {
     command.add_option("--session", observe_.session, "Created if need be")->required();
     command.add_option("--layer", observe_.layer,
                        "The layer of every batch (default: each tensor's name)");
+    command.add_option("--match", observe_.match,
+                       "Only the tensors whose whole name matches this RE2");
     command.add_option("--role", observe_.role, "Default: input, or weight with --block-shape")
         ->check(CLI::IsMember({"input", "weight"}));
     command
@@ -188,6 +190,11 @@ class CommandLine {
     show.add_flag("--json", session_.json, "As JSON");
     show.add_flag("--values", session_.values, "With the statistics' values")->needs("--json");
     add("delete", "Delete a session", DeleteSession);
+    CLI::App& forget = add("delete-statistics", "Delete one layer's statistics", DeleteStatistics);
+    forget.add_option("LAYER", session_.argument, "Its name")->required();
+    forget.add_option("--role", session_.role)
+        ->capture_default_str()
+        ->check(CLI::IsMember({"input", "weight"}));
     add("abandon", "Retire a writer that will never finish", AbandonWriter)
         .add_option("WRITER", session_.argument, "Its name")
         ->required();

@@ -127,6 +127,12 @@ absl::Status DeleteSession(Service& service, const SessionCommand& command) {
   return session.Delete(service.call);
 }
 
+absl::Status DeleteStatistics(Service& service, const SessionCommand& command) {
+  ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
+  const auto role = command.role == "weight" ? v1::EntryKey::ROLE_WEIGHT : v1::EntryKey::ROLE_INPUT;
+  return session.DeleteStatistics(command.argument, role, service.call);
+}
+
 absl::Status AbandonWriter(Service& service, const SessionCommand& command) {
   ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
   return session.AbandonWriter(command.argument, service.call);

@@ -160,6 +160,23 @@ HWY_INLINE hn::Vec<D> StoreFloats(D d, hn::Vec<D> x, void* data, int64_t index) 
   return WidenLanes<kType>(d, bits);
 }
 
+// How factors apply, as a type, so that inner loops need not ask.
+enum class Scaling : uint8_t { kNone, kByColumn, kByRow };
+
+template <class Body>
+HWY_INLINE void WithScaling(const Factors& factors, const Body& body) {
+  if (factors.forward == nullptr) return body(std::integral_constant<Scaling, Scaling::kNone>());
+  if (factors.per_row) return body(std::integral_constant<Scaling, Scaling::kByRow>());
+  body(std::integral_constant<Scaling, Scaling::kByColumn>());
+}
+
+template <Scaling kScaling, class D>
+HWY_INLINE hn::Vec<D> Scaled(D d, hn::Vec<D> x, const float* factors, int64_t index) {
+  if constexpr (kScaling == Scaling::kNone) return x;
+  return hn::Mul(
+      x, kScaling == Scaling::kByRow ? hn::Set(d, *factors) : hn::LoadU(d, factors + index));
+}
+
 // The factors of the elements from `index`.
 template <class D>
 HWY_INLINE hn::Vec<D> LoadFactors(D d, const float* factors, bool per_row, int64_t index) {

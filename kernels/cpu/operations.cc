@@ -82,12 +82,14 @@ Void* CodesAt(Void* codes, const Grid& grid, int64_t element) {
   return ElementAt(codes, grid.storage, grid.packed ? element / 2 : element);
 }
 
-ErrorSums EncodeRow(const QuantizeOp& op, int64_t row, const Patch& patch,
-                    const SegmentScales& scales) {
+ErrorSums EncodeRow(const QuantizeOp& op, int64_t row, const Patch& patch, SegmentScales scales) {
+  const ScaleRule& rule = op.rule;
+  if (!rule.asymmetric && rule.zero_point == 0 && !rule.truncate) scales.zero_points = nullptr;
   const int64_t element = row * op.source.layout.cols + patch.col;
+  Segment segment = SegmentAt(op.source, row, patch.col, patch.cols);
+  if (row + 1 < op.source.layout.rows) segment.lookahead = op.source.layout.cols;
   ErrorSums sums;
-  sums.Add(EncodeSegment(SegmentAt(op.source, row, patch.col, patch.cols), scales, op.grid,
-                         CodesAt(op.codes, op.grid, element),
+  sums.Add(EncodeSegment(segment, scales, op.grid, CodesAt(op.codes, op.grid, element),
                          ElementAt(op.emulated, op.source.dtype, element)),
            element);
   return sums;
@@ -157,8 +159,10 @@ void Execute(const RangeOp& op, ThreadPool& pool) {
   const int64_t max_cols = run == 1      ? kStripCols
                            : splits_runs ? kPatchElements
                                          : WholeUnits(kSegmentCols, run);
-  // Columns are merged once for each patch, so theirs are taller.
-  const Patches patches(layout.rows, layout.cols, max_cols, (run == 1 ? 4 : 1) * kPatchElements);
+  // Columns are merged once for each patch, so theirs are as tall as keeps all threads busy.
+  const int64_t share = layout.rows * layout.cols / (4 * pool.threads());
+  const Patches patches(layout.rows, layout.cols, max_cols,
+                        run == 1 ? std::max(4 * kPatchElements, share) : kPatchElements);
   std::mutex merging;
   pool.For(patches.size(), [&](int64_t index) {
     const Patch patch = patches[index];

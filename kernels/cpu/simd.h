@@ -9,7 +9,7 @@
 namespace quantd::kernels::cpu {
 
 // The most columns that RangeOfColumns takes.
-inline constexpr int64_t kStripCols = 4096;
+inline constexpr int64_t kStripCols = 16384;
 
 // Consecutive elements of one row. `factors` start at the first of them, or at
 // the row's own if `per_row`.
@@ -18,12 +18,15 @@ struct Segment {
   DType dtype;
   int64_t size;
   Factors factors;
+  // While it is encoded, the elements this far on are fetched into cache, so
+  // that the next range pass does not wait for memory with nothing to do.
+  int64_t lookahead = 0;
 };
 
 // Element i of a segment has scale and zero point number (i + phase) / block.
 struct SegmentScales {
   const float* scales = nullptr;
-  const float* zero_points = nullptr;
+  const float* zero_points = nullptr;  // When encoding, null promises zeros, and no scale of 0.
   int64_t block = 1;
   int64_t phase = 0;
 };

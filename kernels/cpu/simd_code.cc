@@ -26,23 +26,25 @@ class TileScales {
     if (source_.scales == nullptr) return;
     if (source_.block == 1) {
       scales = source_.scales + begin;
-      zero_points = source_.zero_points + begin;
+      if (source_.zero_points != nullptr) zero_points = source_.zero_points + begin;
       return;
     }
     const hn::ScalableTag<float> d;
-    int64_t block = (begin + source_.phase) / source_.block;
-    int64_t end = (block + 1) * source_.block - source_.phase - begin;
+    const int64_t block = (begin + source_.phase) / source_.block;
+    const int64_t end = (block + 1) * source_.block - source_.phase - begin;
     if (end >= size && block == filled_with_) return;
     filled_with_ = end >= size ? block : -1;
-    // Stores run past each block's end, where the next block overwrites them.
-    for (int64_t start = 0; start < size; start = end, end += source_.block, ++block) {
-      const auto scale = hn::Set(d, source_.scales[block]);
-      const auto zero_point = hn::Set(d, source_.zero_points[block]);
-      for (int64_t i = start; i < std::min(end, size); i += Step(d)) {
-        hn::StoreU(scale, d, own_scales_ + i);
-        hn::StoreU(zero_point, d, own_zero_points_ + i);
+    const auto fill = [&](const float* from, float* to) HWY_ATTR {
+      // Stores run past each block's end, where the next block overwrites them.
+      from += block;
+      for (int64_t start = 0, stop = end; start < size; start = stop, stop += source_.block) {
+        const auto value = hn::Set(d, *from++);
+        for (int64_t i = start; i < std::min(stop, size); i += Step(d))
+          hn::StoreU(value, d, to + i);
       }
-    }
+    };
+    fill(source_.scales, own_scales_);
+    if (source_.zero_points != nullptr) fill(source_.zero_points, own_zero_points_);
   }
 
   const float* scales = own_scales_;
@@ -129,7 +131,6 @@ struct LaneSums {
     signal = hn::MulAdd(x, x, signal);
     noise = hn::MulAdd(error, error, noise);
     max_error = hn::Max(max_error, hn::Abs(error));
-    max_magnitude = hn::Max(max_magnitude, hn::Abs(x));
   }
 
   static HWY_INLINE void Count(hn::Mask<D> mask, hn::Vec<D>& count) {
@@ -154,10 +155,16 @@ struct LaneSums {
 // element at fault.
 HWY_INLINE void RepairSums(const Segment& tile, const float* restored, ErrorSums& sums) {
   constexpr float kTiny = 1e-15F;
-  const auto vanishes = [](float largest) { return largest > 0 && largest < kTiny; };
-  if (std::isfinite(sums.signal + sums.noise) && !vanishes(sums.max_error) &&
-      !vanishes(sums.max_magnitude)) {
-    return;
+  const bool vanishes = sums.max_error > 0 && sums.max_error < kTiny;
+  if (std::isfinite(sums.signal + sums.noise) && !vanishes && sums.signal > kTiny * kTiny) return;
+  if (sums.signal == 0 && sums.noise == 0 && sums.max_error == 0) {
+    bool zeros = true;
+    ForVectors(tile.size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
+      for (int64_t i = begin; i < end; i += Step(d)) {
+        zeros &= hn::AllTrue(d, hn::Eq(hn::LoadU(d, restored + i), hn::Zero(d)));
+      }
+    });
+    if (zeros) return;
   }
   sums.signal = sums.noise = 0;
   for (int64_t i = 0; i < tile.size; ++i) {
@@ -165,42 +172,49 @@ HWY_INLINE void RepairSums(const Segment& tile, const float* restored, ErrorSums
   }
 }
 
+// Kinds of grid with an inner loop of their own.
+enum class Loop : uint8_t { kSymmetric, kInteger, kFloat, kFixedPoint };
+
 // The vector form of Encode. Returns the restored values.
-template <Coding kCoding, class D>
+template <Loop kLoop, class D>
 HWY_INLINE hn::Vec<D> EncodeLanes(D d, hn::Vec<D> x, const float* scales, const float* zero_points,
                                   const Grid& grid, hn::Vec<Words<D>>& code, LaneSums<D>& sums) {
-  const auto clamp = [&](auto v) HWY_ATTR {
-    return hn::Min(hn::Max(v, hn::Set(d, grid.min)), hn::Set(d, grid.max));
-  };
-  if constexpr (kCoding == Coding::kFixedPoint) {
-    const auto bound = hn::Set(d, grid.bound);
+  const auto clamp = [&](auto v, float min, float max)
+                         HWY_ATTR { return hn::Min(hn::Max(v, hn::Set(d, min)), hn::Set(d, max)); };
+  if constexpr (kLoop == Loop::kFixedPoint) {
     const auto multiplier = hn::Set(d, grid.multiplier);
-    const auto rounded = hn::Round(hn::Mul(hn::Min(hn::Max(x, hn::Neg(bound)), bound), multiplier));
-    const auto held = clamp(rounded);
-    sums.Count(hn::Gt(hn::Abs(x), bound), sums.clipped);
+    const auto rounded = hn::Round(hn::Mul(clamp(x, -grid.bound, grid.bound), multiplier));
+    const auto held = clamp(rounded, grid.min, grid.max);
+    sums.max_magnitude = hn::Max(sums.max_magnitude, hn::Abs(x));
+    sums.Count(hn::Gt(hn::Abs(x), hn::Set(d, grid.bound)), sums.clipped);
     sums.Count(hn::Ne(held, rounded), sums.overflowed);
     code = hn::BitCast(Words<D>(), hn::ConvertTo(Ints<D>(), held));
     return hn::Div(hn::Add(held, hn::Zero(d)), multiplier);
-  } else {
-    const auto scale = hn::LoadU(d, scales);
-    const auto steps = hn::IfThenZeroElse(hn::Eq(scale, hn::Zero(d)), hn::Div(x, scale));
-    if constexpr (kCoding == Coding::kFloat) {
-      sums.Count(hn::Gt(hn::Abs(steps), hn::Set(d, grid.format.overflow)), sums.clipped);
-      return hn::Mul(RoundToMini(d, steps, grid.format, code), scale);
-    } else {
-      const auto zero_point = hn::LoadU(d, zero_points);
-      const auto shifted = hn::Add(hn::Round(steps), zero_point);
-      const auto held = clamp(shifted);
-      sums.Count(hn::Ne(held, shifted), sums.clipped);
-      // Adding 1.5 * 2^23 leaves a 16-bit integer in the low bits.
-      code = hn::BitCast(Words<D>(), hn::Add(held, hn::Set(d, 12582912.0F)));
-      return hn::Mul(hn::Sub(held, zero_point), scale);
-    }
   }
+  const auto scale = hn::LoadU(d, scales);
+  auto steps = hn::Div(x, scale);
+  if constexpr (kLoop != Loop::kSymmetric)
+    steps = hn::IfThenZeroElse(hn::Eq(scale, hn::Zero(d)), steps);
+  if constexpr (kLoop == Loop::kFloat) {
+    sums.Count(hn::Gt(hn::Abs(steps), hn::Set(d, grid.format.overflow)), sums.clipped);
+    return hn::Mul(RoundToMini(d, steps, grid.format, code), scale);
+  }
+  // Adding 1.5 * 2^23 rounds half to even, and leaves the integer in the low bits.
+  constexpr float kPivot = 12582912.0F;
+  auto zero = hn::Set(d, kPivot);
+  auto shifted = hn::Add(steps, zero);
+  if constexpr (kLoop == Loop::kInteger) {
+    shifted = hn::Add(shifted, hn::LoadU(d, zero_points));
+    zero = hn::Add(zero, hn::LoadU(d, zero_points));
+  }
+  const auto held = clamp(shifted, kPivot + grid.min, kPivot + grid.max);
+  sums.Count(hn::Ne(held, shifted), sums.clipped);
+  code = hn::BitCast(Words<D>(), held);
+  return hn::Mul(hn::Sub(held, zero), scale);
 }
 
 // `grid` and `tile` are copies, so that stores cannot alias them.
-template <DType kType, Coding kCoding>
+template <DType kType, Loop kLoop, Scaling kScaling>
 HWY_NOINLINE ErrorSums EncodeTile(const Segment tile, const TileScales& tile_scales,
                                   const Grid grid, uint32_t* HWY_RESTRICT words,
                                   float* HWY_RESTRICT restored, void* emulated) {
@@ -208,21 +222,18 @@ HWY_NOINLINE ErrorSums EncodeTile(const Segment tile, const TileScales& tile_sca
   const float* scales = tile_scales.scales;
   const float* zero_points = tile_scales.zero_points;
   const Factors factors = tile.factors;
+  const std::byte* upcoming = ElementAt(tile.data, kType, tile.lookahead);
   ForVectors(tile.size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
     const Words<decltype(d)> du;
     LaneSums<decltype(d)> lanes;
     for (int64_t i = begin; i < end; i += Step(d)) {
       const auto x = LoadFloats<kType>(d, tile.data, i);
-      auto value = x;
-      if (factors.forward != nullptr) {
-        value = hn::Mul(value, LoadFactors(d, factors.forward, factors.per_row, i));
-      }
+      __builtin_prefetch(upcoming + i * ElementBytes(kType), 0, 2);
       auto code = hn::Zero(du);
-      value = EncodeLanes<kCoding>(d, value, scales + i, zero_points + i, grid, code, lanes);
-      if (factors.forward != nullptr) {
-        value = hn::Mul(value, LoadFactors(d, factors.inverse, factors.per_row, i));
-      }
-      if (emulated != nullptr) value = StoreFloats<kType>(d, value, emulated, i);
+      auto value = EncodeLanes<kLoop>(d, Scaled<kScaling>(d, x, factors.forward, i), scales + i,
+                                      zero_points + i, grid, code, lanes);
+      value = Scaled<kScaling>(d, value, factors.inverse, i);
+      if (HWY_UNLIKELY(emulated != nullptr)) value = StoreFloats<kType>(d, value, emulated, i);
       hn::StoreU(code, du, words + i);
       hn::StoreU(value, d, restored + i);
       lanes.Add(x, value);
@@ -235,12 +246,17 @@ HWY_NOINLINE ErrorSums EncodeTile(const Segment tile, const TileScales& tile_sca
 
 ErrorSums EncodeSegmentImpl(const Segment& segment, const SegmentScales& scales, const Grid& grid,
                             void* codes, void* emulated) {
-  decltype(&EncodeTile<DType::kF32, Coding::kInteger>) encode = nullptr;
+  decltype(&EncodeTile<DType::kF32, Loop::kInteger, Scaling::kNone>) encode = nullptr;
   WithFloatType(segment.dtype, [&](auto type) HWY_ATTR {
-    constexpr DType kType = decltype(type)::value;
-    encode = grid.coding == Coding::kInteger ? &EncodeTile<kType, Coding::kInteger>
-             : grid.coding == Coding::kFloat ? &EncodeTile<kType, Coding::kFloat>
-                                             : &EncodeTile<kType, Coding::kFixedPoint>;
+    WithScaling(segment.factors, [&](auto scaling) HWY_ATTR {
+      constexpr DType kType = decltype(type)::value;
+      constexpr Scaling kScaling = decltype(scaling)::value;
+      encode = grid.coding == Coding::kFixedPoint
+                   ? &EncodeTile<kType, Loop::kFixedPoint, Scaling::kNone>
+               : grid.coding == Coding::kFloat ? &EncodeTile<kType, Loop::kFloat, kScaling>
+               : scales.zero_points == nullptr ? &EncodeTile<kType, Loop::kSymmetric, kScaling>
+                                               : &EncodeTile<kType, Loop::kInteger, kScaling>;
+    });
   });
   ErrorSums sums;
   TileScales tile_scales(scales);

@@ -13,6 +13,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace quantd::kernels::cpu::HWY_NAMESPACE {
 
+constexpr int64_t kPrefetchBytes = 2048;
+
 template <class V>
 HWY_INLINE V Keys(V bits) {
   const hn::DFromV<V> d;
@@ -21,46 +23,32 @@ HWY_INLINE V Keys(V bits) {
 }
 
 // The bits of elements times their factors.
-template <DType kType, class DI>
-HWY_INLINE hn::Vec<DI> ScaledBits(DI di, const void* data, const Factors& factors, int64_t index) {
+template <DType kType, Scaling kScaling, class DI>
+HWY_INLINE hn::Vec<DI> ScaledBits(DI di, const void* data, const float* factors, int64_t index) {
   const hn::Rebind<float, DI> d;
-  auto x = LoadFloats<kType>(d, data, index);
-  if (factors.forward != nullptr) {
-    x = hn::Mul(x, LoadFactors(d, factors.forward, factors.per_row, index));
-  }
-  return hn::BitCast(di, x);
+  return hn::BitCast(di, Scaled<kScaling>(d, LoadFloats<kType>(d, data, index), factors, index));
 }
 
 // `load(d, row, col)` gives the bits of elements in lanes of type Key.
 template <class Key, DType kKeyType, class Load>
 HWY_INLINE void FoldColumns(int64_t rows, int64_t cols, float* min, float* max, const Load& load) {
-  // Several rows at once spare trips to the accumulators and keep more loads in flight.
-  constexpr int64_t kRowsAtOnce = 8;
   HWY_ALIGN Key low[kStripCols];
   HWY_ALIGN Key high[kStripCols];
   std::fill_n(low, cols, std::numeric_limits<Key>::max());
   std::fill_n(high, cols, std::numeric_limits<Key>::min());
-  const auto fold = [&](int64_t row, auto count) HWY_ATTR {
+  // Two long runs of memory, one in each half, are what hardware prefetches best.
+  // With an odd count the middle row is read twice, which a range does not mind.
+  const int64_t half = rows / 2;
+  for (int64_t row = 0; row + half < rows; ++row) {
     ForVectors<Key>(cols, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
       for (int64_t col = begin; col < end; col += Step(d)) {
-        auto least = hn::LoadU(d, low + col);
-        auto most = hn::LoadU(d, high + col);
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < decltype(count)::value; ++i) {
-          const auto keys = Keys(load(d, row + i, col));
-          least = hn::Min(least, keys);
-          most = hn::Max(most, keys);
-        }
-        hn::StoreU(least, d, low + col);
-        hn::StoreU(most, d, high + col);
+        const auto upper = Keys(load(d, row, col));
+        const auto lower = Keys(load(d, row + half, col));
+        hn::StoreU(hn::Min(hn::LoadU(d, low + col), hn::Min(upper, lower)), d, low + col);
+        hn::StoreU(hn::Max(hn::LoadU(d, high + col), hn::Max(upper, lower)), d, high + col);
       }
     });
-  };
-  int64_t row = 0;
-  for (; row + kRowsAtOnce <= rows; row += kRowsAtOnce) {
-    fold(row, std::integral_constant<int64_t, kRowsAtOnce>());
   }
-  for (; row < rows; ++row) fold(row, std::integral_constant<int64_t, 1>());
 
   ForVectors(cols, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
     const hn::Rebind<Key, decltype(d)> dk;
@@ -82,24 +70,28 @@ void RangeOfColumnsImpl(const Segment& first, int64_t rows, int64_t stride, floa
     if (first.factors.forward == nullptr) {
       return FoldColumns<Key, kType>(rows, first.size, min, max,
                                      [data, stride](auto d, int64_t row, int64_t col) HWY_ATTR {
-                                       return hn::LoadU(d, data + row * stride + col);
+                                       const Key* at = data + row * stride + col;
+                                       __builtin_prefetch(at + kPrefetchBytes / sizeof(Key));
+                                       return hn::LoadU(d, at);
                                      });
     }
-    FoldColumns<int32_t, DType::kF32>(
-        rows, first.size, min, max, [&](auto d, int64_t row, int64_t col) HWY_ATTR {
-          Factors factors = first.factors;
-          if (factors.per_row) factors.forward += row;
-          return ScaledBits<kType>(d, data + row * stride, factors, col);
-        });
+    const Factors factors = first.factors;
+    const auto load = [=](auto d, int64_t row, int64_t col) HWY_ATTR {
+      const Key* line = data + row * stride;
+      return factors.per_row
+                 ? ScaledBits<kType, Scaling::kByRow>(d, line, factors.forward + row, col)
+                 : ScaledBits<kType, Scaling::kByColumn>(d, line, factors.forward, col);
+    };
+    FoldColumns<int32_t, DType::kF32>(rows, first.size, min, max, load);
   });
 }
 
-template <DType kType, bool kMagnitude, class DI>
+template <DType kType, Scaling kScaling, bool kMagnitude, class DI>
 HWY_INLINE void FoldRuns(DI d, const Segment& segment, int64_t run, float* min, float* max) {
-  const Factors factors = segment.factors;
+  const float* factors = segment.factors.forward;
   const void* data = segment.data;
   const auto keys_at = [&](int64_t index) HWY_ATTR {
-    const auto bits = ScaledBits<kType>(d, data, factors, index);
+    const auto bits = ScaledBits<kType, kScaling>(d, data, factors, index);
     return kMagnitude ? hn::And(bits, hn::Set(d, 0x7FFFFFFF)) : Keys(bits);
   };
   for (int64_t begin = 0, out = 0; begin < segment.size; begin += run, ++out) {
@@ -122,10 +114,14 @@ HWY_INLINE void FoldRuns(DI d, const Segment& segment, int64_t run, float* min, 
 template <bool kMagnitude>
 HWY_INLINE void FoldRuns(const Segment& segment, int64_t run, float* min, float* max) {
   WithFloatType(segment.dtype, [&](auto type) HWY_ATTR {
-    constexpr DType kType = decltype(type)::value;
-    const hn::ScalableTag<int32_t> full;
-    if (run >= Step(full)) return FoldRuns<kType, kMagnitude>(full, segment, run, min, max);
-    FoldRuns<kType, kMagnitude>(hn::CappedTag<int32_t, 1>(), segment, run, min, max);
+    WithScaling(segment.factors, [&](auto scaling) HWY_ATTR {
+      const auto fold = [&](auto d) HWY_ATTR {
+        FoldRuns<decltype(type)::value, decltype(scaling)::value, kMagnitude>(d, segment, run, min,
+                                                                              max);
+      };
+      const hn::ScalableTag<int32_t> full;
+      run >= Step(full) ? fold(full) : fold(hn::CappedTag<int32_t, 1>());
+    });
   });
 }
 

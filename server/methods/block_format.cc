@@ -111,6 +111,11 @@ absl::StatusOr<kernels::Blocking> BlockFormat::BlockingOf(const Input& weight,
     return Invalid("shape %s cannot be packed, since its last axis is odd; remove pack",
                    ShapeString(shape));
   }
+  if (rule_.multiplier_bits > 0 && input_axis == 0) {
+    return Invalid(
+        "LPBQ has a scale for each index of the first axis, which here is the input's; transpose "
+        "the weight, or remove scale_bits");
+  }
   if (!options_.has_group_size()) {
     return kernels::Blocking::Create(
         shape, {options_.block_shape().begin(), options_.block_shape().end()});

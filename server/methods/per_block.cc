@@ -99,14 +99,14 @@ class PerBlockJob {
           weight.Label(), ShapeString(blocking.block()), ShapeString(weight.shape));
     }
     BlockLayer layer{{weight, blocking, format_.grid(), format_.RuleFor(weight, blocking)}};
-    RETURN_IF_ERROR(FindObserved(layer));
+    RETURN_IF_ERROR(FindObserved(layer, smoother_ || target.rescaled()));
     v1::Encoding& encoding = AddOutputs(layer);
     if (smoother_) smoother_->Describe(index, encoding);
     layers_.push_back(std::move(layer));
     return absl::OkStatus();
   }
 
-  absl::Status FindObserved(BlockLayer& layer) {
+  absl::Status FindObserved(BlockLayer& layer, bool smoothed) {
     const Input& weight = layer.pass.input;
     const kernels::Blocking& blocking = layer.pass.blocking;
     v1::LayerReport& report = plan_->Report(weight.layer);
@@ -119,10 +119,10 @@ class PerBlockJob {
           "another session",
           weight.Label(), ShapeString(weight.shape), ShapeString(found->spec.tensor_shape));
     }
-    if (smoother_ || found->spec.block_shape != blocking.block()) {
+    if (smoothed || found->spec.block_shape != blocking.block()) {
       report.add_fallbacks(
           absl::StrFormat("ranges come from the weight: the session's are for %sblocks of %s",
-                          smoother_ ? "unsmoothed " : "", ShapeString(found->spec.block_shape)));
+                          smoothed ? "unsmoothed " : "", ShapeString(found->spec.block_shape)));
       return absl::OkStatus();
     }
     NoteObserved(*found, report);
@@ -153,6 +153,8 @@ class PerBlockJob {
       pass.zero_points = add("zero_points", pass.grid.storage, scale_shape);
     }
     if (pass.rule.multiplier_bits > 0) {
+      encoding.add_auxiliary_roles("block_scales");
+      encoding.add_auxiliary_roles("channel_scales");
       pass.multipliers = add("block_scales", DType::kU8, scale_shape);
       pass.channel_scales = add("channel_scales", DType::kF32,
                                 {pass.blocking.blocks() / pass.rule.blocks_per_channel});

@@ -131,18 +131,28 @@ absl::StatusOr<std::optional<Snapshot::Found>> FindObserved(Snapshot& session, c
   ASSIGN_OR_RETURN(auto found,
                    session.Find(input.layer, input.role == "weight" ? v1::EntryKey::ROLE_WEIGHT
                                                                     : v1::EntryKey::ROLE_INPUT));
-  if (!found || !axis) return found;
+  if (!found) return found;
   const StatisticsSpec& spec = found->spec;
   const int own =
       spec.channel_axis >= 0 ? spec.channel_axis : static_cast<int>(input.shape.size()) - 1;
-  if (own == *axis && spec.width == input.shape[own]) return found;
+  const bool same_width =
+      own >= 0 && own < std::ssize(input.shape) && spec.width == input.shape[own];
+  if (axis ? own == *axis && same_width : same_width || input.shape.empty() || session.ragged())
+    return found;
+  if (!axis) {
+    return Unready(
+        "%s has shape %s, but the session observed %d channels on axis %d; delete those "
+        "statistics, or give an amax",
+        input.Label(), ShapeString(input.shape), spec.width, own);
+  }
   return Unready(
       "%s needs ranges for axis %d of shape %s, but the session has %d on axis %d; observe it with "
       "that channel axis, or give an amax",
       input.Label(), *axis, ShapeString(input.shape), spec.width, own);
 }
 
-absl::StatusOr<Job> PlanQdqLayer(const MethodRequest& request, const std::string& layer) {
+absl::StatusOr<Job> PlanQdqLayer(const MethodRequest& request, const v1::Consumer& target) {
+  const std::string& layer = target.layer();
   const Qdq& options = request.rule.method().qdq();
   Plan& plan = request.plan;
   std::optional<Input> amax;
@@ -169,6 +179,16 @@ absl::StatusOr<Job> PlanQdqLayer(const MethodRequest& request, const std::string
   if (!amax) {
     ASSIGN_OR_RETURN(job.observed, FindObserved(request.session, input, axis));
   }
+  if (target.rescaled() && role == "weight") {
+    if (amax)
+      return Invalid(
+          "%s was rescaled by smoothing, so its amax no longer applies; remove one or the other",
+          input.Label());
+    if (job.observed)
+      job.report->add_fallbacks(
+          "amax comes from the weight: the session's is from before smoothing");
+    job.observed.reset();
+  }
   if (job.observed) {
     NoteObserved(*job.observed, *job.report);
     plan.Hold(3 * job.observed->spec.bytes());
@@ -180,7 +200,10 @@ absl::StatusOr<Job> PlanQdqLayer(const MethodRequest& request, const std::string
       plan.AddOutput(layer, "scale", DType::kF32, axis ? Shape{input.shape[*axis]} : Shape{});
   if (options.codes()) pass.codes = plan.AddOutput(layer, "codes", grid.storage, input.shape);
   pass.Reserve(plan, /*has_ranges=*/amax || job.observed, /*is_held=*/false);
-  plan.AddEncoding(input).set_codes_role("output");
+  v1::Encoding& encoding = plan.AddEncoding(input);
+  encoding.set_codes_role("output");
+  encoding.add_auxiliary_roles("scale");
+  if (options.codes()) encoding.add_auxiliary_roles("codes");
   return job;
 }
 
@@ -190,7 +213,7 @@ absl::StatusOr<Job> PlanQdq(const MethodRequest& request) {
   RETURN_IF_ERROR(Within(request.Label(), CheckOptions(request.rule.method().qdq())));
   std::vector<Job> jobs;
   for (const v1::Consumer& target : request.targets) {
-    ASSIGN_OR_RETURN(jobs.emplace_back(), PlanQdqLayer(request, target.layer()));
+    ASSIGN_OR_RETURN(jobs.emplace_back(), PlanQdqLayer(request, target));
   }
   return InSequence(std::move(jobs));
 }

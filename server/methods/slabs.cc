@@ -101,7 +101,7 @@ absl::Status CheckFinite(const Input& input, const kernels::ErrorSums& sums) {
   if (sums.first_bad_output == kernels::ErrorSums::kNone) return absl::OkStatus();
   return Invalid(
       "%s: the value at %s decodes to NaN or infinity, so it or its scale does not fit its type; "
-      "use F32 or BF16 for them",
+      "ask for a wider one (scale_type, or --dtype f32 when dequantizing)",
       input.Label(), Position(input.shape, sums.first_bad_output));
 }
 

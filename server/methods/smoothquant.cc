@@ -122,6 +122,7 @@ absl::StatusOr<Job> PlanSmoothQuant(const MethodRequest& request) {
     v1::Encoding& encoding = plan.AddEncoding(weight);
     encoding.set_codes_role("weight");
     encoding.set_scales_role("weight_scales");
+    if (per_channel || per_tensor) encoding.add_auxiliary_roles("activation_scale");
     encoding.mutable_block_shape()->Add(block.begin(), block.end());
     job.smoother.Describe(job.passes.size(), encoding);
     job.passes.push_back(std::move(pass));

@@ -108,7 +108,9 @@ absl::Status Serve(Resources& resources, const Caller& caller, const ObserveStre
   v1::ObserveResponse response;
   *response.mutable_opened() = ingest->status();
   RETURN_IF_ERROR(Sent(stream.write(response)));
-  return ObserveCall(*ingest, caller, stream).Run(resources.commit_interval);
+  absl::Status status = ObserveCall(*ingest, caller, stream).Run(resources.commit_interval);
+  if (absl::IsInvalidArgument(status)) ingest->Discard();
+  return status;
 }
 
 }  // namespace quantd::server

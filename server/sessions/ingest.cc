@@ -17,6 +17,7 @@ constexpr int64_t kUsualIngestBytes = kStreamOverheadBytes + (int64_t{8} << 20);
 // Small enough that sums over all of a session's writers cannot overflow.
 constexpr int64_t kMaxBatchNumber = int64_t{1} << 40;
 constexpr size_t kMaxRejectionBytes = 1000;
+constexpr int kMaxBatchItems = 16'384;
 // What a layer or a rejection takes besides its arrays.
 constexpr int64_t kRecordBytes = 2 * wire::kMaxNameBytes;
 
@@ -93,7 +94,7 @@ absl::Status Ingest::Add(const v1::Batch& batch, const NextData& next) {
   for (const v1::Batch::Part& given : batch.parts()) {
     ASSIGN_OR_RETURN(parts.emplace_back(), Part::Check(batch, given));
   }
-  RETURN_IF_ERROR(MakeRoom(parts));
+  RETURN_IF_ERROR(MakeRoom(batch, parts));
   RETURN_IF_ERROR(Reduce(parts, next));
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(Register(parts));
@@ -113,13 +114,23 @@ absl::Status Ingest::CheckNumbers(const v1::Batch& batch) const {
     return Invalid("writer %s sent batches %d to %d; the next must start at %d, and end by 2^40",
                    writer, batch.first(), batch.last(), delta_.last + 1);
   }
-  const int64_t covered = batch.last() - batch.first() + 1;
+  int64_t aliases = 0;
+  for (const v1::Batch::Part& part : batch.parts()) aliases += part.aliases_size();
+  if (std::max<int64_t>({batch.parts_size(), batch.rejections_size(), aliases}) > kMaxBatchItems) {
+    return Invalid(
+        "writer %s sent %d parts, %d aliases and %d rejections at once; send at most %d of each",
+        writer, batch.parts_size(), aliases, batch.rejections_size(), kMaxBatchItems);
+  }
+  int64_t unclaimed = batch.last() - batch.first() + 1;
   const auto check = [&](int64_t number, int64_t batches) {
-    if (number >= batch.first() && number <= batch.last() && batches >= 1 && batches <= covered) {
+    if (number >= batch.first() && number <= batch.last() && batches >= 1 && batches <= unclaimed) {
+      unclaimed -= batches;
       return absl::OkStatus();
     }
-    return Invalid("writer %s listed %d batches from number %d; keep them within %d to %d", writer,
-                   batches, number, batch.first(), batch.last());
+    return Invalid(
+        "writer %s listed more batches than numbers %d to %d cover; give each tensor a number of "
+        "its own",
+        writer, batch.first(), batch.last());
   };
   for (const v1::Rejection& rejection : batch.rejections()) {
     RETURN_IF_ERROR(check(rejection.number(), rejection.batches()));
@@ -131,10 +142,11 @@ absl::Status Ingest::CheckNumbers(const v1::Batch& batch) const {
   return absl::OkStatus();
 }
 
-absl::Status Ingest::MakeRoom(const std::vector<Part>& parts) {
+absl::Status Ingest::MakeRoom(const v1::Batch& batch, const std::vector<Part>& parts) {
   // Every part is held until the last has arrived, and again in the delta. The
   // one at hand is also on the device, and in the store's hands at a commit.
-  int64_t held = 0;
+  int64_t held =
+      batch.rejections_size() * kRecordBytes + 3 * static_cast<int64_t>(batch.ByteSizeLong());
   int64_t working = 0;
   const Part* largest = nullptr;
   for (const Part& part : parts) {
@@ -248,6 +260,15 @@ absl::Status Ingest::Commit(bool finish) {
   delta_ = {.last = status_.committed()};
   delta_bytes_ = 0;
   return absl::OkStatus();
+}
+
+void Ingest::Discard() {
+  const std::lock_guard lock(mutex_);
+  std::vector<v1::EntryKey> keys;
+  keys.reserve(delta_.parts.size());
+  for (const auto& [name, part] : delta_.parts) keys.push_back(part.key);
+  if (!keys.empty()) resources_.store.Unregister(session_, keys).IgnoreError();
+  delta_ = {.last = status_.committed()};
 }
 
 v1::WriterStatus Ingest::status() const {

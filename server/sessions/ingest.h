@@ -28,6 +28,9 @@ class Ingest {
   // Stores what was added, if anything, and finishes the writer if asked.
   absl::Status Commit(bool finish);
 
+  // Drops what was added, and frees the layers that only it gave a shape.
+  void Discard();
+
   // As of the last commit.
   v1::WriterStatus status() const;
 
@@ -38,7 +41,7 @@ class Ingest {
          v1::WriterStatus status);
 
   absl::Status CheckNumbers(const v1::Batch& batch) const;
-  absl::Status MakeRoom(const std::vector<Part>& parts);
+  absl::Status MakeRoom(const v1::Batch& batch, const std::vector<Part>& parts);
   absl::Status Reduce(std::vector<Part>& parts, const NextData& next);
   absl::Status Register(std::vector<Part>& parts);
   void Merge(const v1::Batch& batch, std::vector<Part>& parts);

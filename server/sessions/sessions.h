@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "quantd/v1/management.pb.h"
+#include "quantd/v1/service.pb.h"
 #include "server/resources.h"
 
 namespace quantd::server {

@@ -3,46 +3,37 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
 
 namespace quantd::server {
-namespace {
 
-absl::StatusOr<std::string> DefaultSqlitePath() {
+std::string SqlitePathOf(const std::string& url) {
+  absl::string_view path = url;
+  if (!url.empty()) return absl::ConsumePrefix(&path, "sqlite:") ? std::string(path) : "";
   const char* state = std::getenv("XDG_STATE_HOME");
   const char* home = std::getenv("HOME");
-  std::filesystem::path folder;
-  if (state != nullptr && *state == '/') {
-    folder = state;
-  } else if (home != nullptr && *home != '\0') {
-    folder = std::filesystem::path(home) / ".local/state";
-  } else {
-    return Invalid("neither XDG_STATE_HOME nor HOME is set; name a file with --store sqlite:PATH");
-  }
-  folder /= "quantd";
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (error) {
-    return Unready("cannot create %s: %s; name another file with --store sqlite:PATH",
-                   Quote(folder.string()), error.message());
-  }
-  return (folder / "sessions.db").string();
+  if (state != nullptr && *state == '/') return absl::StrCat(state, "/quantd/sessions.db");
+  if (home == nullptr || *home == '\0') return "";
+  return absl::StrCat(home, "/.local/state/quantd/sessions.db");
 }
 
-}  // namespace
-
 absl::StatusOr<std::unique_ptr<Database>> OpenDatabase(const std::string& url) {
-  if (url.empty()) {
-    ASSIGN_OR_RETURN(const std::string path, DefaultSqlitePath());
-    return OpenSqlite(path);
+  const std::string path = SqlitePathOf(url);
+  if (path.empty() && url.empty()) {
+    return Invalid("neither XDG_STATE_HOME nor HOME is set; name a file with --store sqlite:PATH");
   }
-  absl::string_view path = url;
-  if (absl::ConsumePrefix(&path, "sqlite:") && !path.empty()) return OpenSqlite(std::string(path));
-  // Only the scheme is repeated, since the rest may hold a password.
-  return Invalid("the store %s is not one that this version has; use sqlite:PATH",
-                 Quote(url.substr(0, url.find(':'))));
+  if (path.empty()) {
+    // Only the scheme is repeated, since the rest may hold a password.
+    return Invalid("the store %s is not one that this version has; use sqlite:PATH",
+                   Quote(url.substr(0, url.find(':'))));
+  }
+  std::error_code ignored;  // Opening the file will say what is wrong.
+  if (url.empty())
+    std::filesystem::create_directories(std::filesystem::path(path).parent_path(), ignored);
+  return OpenSqlite(path);
 }
 
 }  // namespace quantd::server

@@ -64,6 +64,9 @@ class Database {
 absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::string& path,
                                                      std::function<absl::Time()> clock = absl::Now);
 
+// The file that OpenDatabase would use; empty if none.
+std::string SqlitePathOf(const std::string& url);
+
 // Opens "sqlite:PATH". If `url` is empty, the file is under the XDG state directory.
 absl::StatusOr<std::unique_ptr<Database>> OpenDatabase(const std::string& url);
 

@@ -200,6 +200,17 @@ absl::Status Store::DeleteEntries(const SessionKey& key, const std::vector<v1::E
   });
 }
 
+absl::Status Store::Unregister(const SessionKey& key, const std::vector<v1::EntryKey>& entries) {
+  return InSession(*database_, key, Access::kWrite, [&](SessionScope& scope) {
+    for (const v1::EntryKey& entry : entries) {
+      RETURN_IF_ERROR(
+          scope.sql.Execute("DELETE FROM entries WHERE session = $1 AND name = $2 AND revision = 0",
+                            {scope.id, StoredName(entry.role(), entry.layer())}));
+    }
+    return absl::OkStatus();
+  });
+}
+
 absl::Status NoSuchEntry(const SessionKey& key, const v1::EntryKey& entry) {
   return Error(absl::StatusCode::kNotFound,
                "session %s has no statistics for %s; list its entries to see what it has",

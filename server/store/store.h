@@ -109,6 +109,8 @@ class Store {
   // it conflicts with what is there; those that conflict change nothing.
   absl::StatusOr<std::vector<absl::Status>> Register(const SessionKey& key,
                                                      const std::vector<Registration>& entries);
+  // Removes those of the entries that have no rows.
+  absl::Status Unregister(const SessionKey& key, const std::vector<v1::EntryKey>& entries);
   struct StoredEntry {
     v1::Entry entry;
     std::string data;  // As the protocol lays it out. Empty unless asked for.

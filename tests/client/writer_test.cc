@@ -168,6 +168,17 @@ TEST_F(WriterTest, ReducedStatisticsAreSentOnATimer) {
   EXPECT_TRUE(Eventually([&] { return writer.status().committed() == 1; }));
 }
 
+TEST_F(WriterTest, ReducedStatisticsComeInMessagesThatTheServerCanHold) {
+  options_.memory_budget = 20 << 20;
+  Restart();
+  const Tensor wide = Gaussian({20'000}, 1);
+  Writer writer = Must(session().OpenWriter());
+  for (int layer = 0; layer < 40; ++layer)
+    ASSERT_OK(writer.Observe(std::to_string(layer), wide.view()));
+  EXPECT_OK(writer.Finish());
+  EXPECT_EQ(Must(session().Entries()).size(), 40);
+}
+
 TEST_F(WriterTest, BatchesSurviveGracefulRestarts) {
   Writer writer = Must(session().OpenWriter({.raw = true}));
   for (int batch = 0; batch < 30; ++batch) {

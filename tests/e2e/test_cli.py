@@ -157,6 +157,14 @@ def test_sessions_are_listed_shown_and_deleted(quantctl):
     assert "NOT_FOUND" in quantctl("sessions", "show", name, status=1).stderr
 
 
+def test_chosen_weights_are_observed_and_forgotten(quantctl, model):
+    choice = ["--match", r".*mlp.*\.weight", "--block-shape", "1,16"]
+    quantctl("observe", "my model", "--session", "s", *choice)
+    quantctl("sessions", "delete-statistics", "s", LAYERS[0], "--role", "weight")
+    entries = json.loads(quantctl("sessions", "show", "s", "--json").stdout)["entries"]
+    assert [entry["key"] for entry in entries] == [{"layer": LAYERS[1], "role": "ROLE_WEIGHT"}]
+
+
 def test_processes_share_one_store(build, quantctl):
     save_file({"a": gaussian(3, 2)}, "b.safetensors")
     command = [build / "bin/quantctl", "observe", "b.safetensors", "--session", "s", "-q"]

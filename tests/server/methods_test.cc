@@ -155,6 +155,20 @@ TEST_F(MethodsTest, QdqGivesScaleOneForAmaxZeroAndSaysSo) {
   EXPECT_THAT(result.layer().fallbacks(), ElementsAre(HasSubstr("1 of 2 scales are 1")));
 }
 
+TEST_F(MethodsTest, QdqRefusesStatisticsOfAnotherWidth) {
+  ASSERT_OK(Observe("a", {Gaussian({2, 3}, 1)}));
+  EXPECT_TRUE(Fails(Quantize({{"a.input", Gaussian({2, 4}, 1)}}, R"({"qdq": {}})"), kUnready,
+                    {"[2, 4]", "3 channels"}));
+}
+
+TEST_F(MethodsTest, LpbqRefusesWeightsStoredInOut) {
+  EXPECT_TRUE(
+      Fails(Quantize({{"a.weight", Gaussian({4, 2}, 1)}},
+                     RecipeOf(PerBlock(R"("group_size": 2, "scale_bits": 4)")),
+                     {.units = UnitsOf(R"([{"consumers": [{"layer": "a", "input_axis": 0}]}])")}),
+            kInvalid, {"transpose"}));
+}
+
 TEST_F(MethodsTest, QdqKeepsToItsTarget) {
   const auto run = [&](const std::string& options, const Shape& amax) {
     return Quantize({{"a.input", Gaussian({2, 3}, 1)},

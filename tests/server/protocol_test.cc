@@ -180,6 +180,8 @@ TEST_F(ProtocolTest, AMalformedBatchEndsTheStreamAndChangesNothing) {
       {{RawBatch(1), "data: '12345'"}, {"\"a\"", "declares 4 bytes, but 5"}},
       {{RawBatch(1), "data: '1234'", "data: '5'"}, {"\"a\"", "1 bytes came beyond"}},
       {{RawBatch(2)}, {"must start at 1"}},
+      {{"batch {first: 1 last: 1 parts {key {layer: 'x'}} parts {key {layer: 'y'}}}"},
+       {"a number of its own"}},
       {{RawBatch(1), "data: '1234'", RawBatch(1)}, {"must start at 2"}},
       {{RawBatch(1, "dtype: DATA_TYPE_I8 shape: [4]")}, {"\"a\"", "I8", "convert"}},
       {{RawBatch(1, "dtype: DATA_TYPE_F32 shape: [4] full_width: 5 column_offset: 2")},
@@ -197,6 +199,7 @@ TEST_F(ProtocolTest, AMalformedBatchEndsTheStreamAndChangesNothing) {
     EXPECT_TRUE(Fails(call.End(), kInvalid, parts));
   }
   EXPECT_TRUE(Must(session().Entries()).empty());
+  EXPECT_OK(Observe("a", {Gaussian({7}, 1)})) << "no refused batch may fix the width";
 }
 
 TEST_F(ProtocolTest, AnOlderStreamIsAbortedAndItsBatchesDoNotCount) {

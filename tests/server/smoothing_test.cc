@@ -149,6 +149,24 @@ TEST_F(SmoothingTest, TiedChannelsShareFactorsAndAProducerCanBeQuantizedToo) {
   EXPECT_THAT(after["kv.weight"], Pointwise(DoubleNear(1e-3), want));
 }
 
+TEST_F(SmoothingTest, RangesFromBeforeAFoldAreNotUsedAfterIt) {
+  const Tensors model = {{"up.weight", Floats({1, 2}, {1, -1})},
+                         {"down.weight", Floats({1, 1}, {1})}};
+  ASSERT_OK(Observe("down", {Floats({1}, {1e-4F})}));
+  ASSERT_OK(Observe("up", {model.at("up.weight")},
+                    {.role = v1::EntryKey::ROLE_WEIGHT, .observer = {.block_shape = {1, 2}}}));
+  for (const char* method : {R"({"per_block": {"group_size": 2}})", R"({"qdq": {}})"}) {
+    v1::Recipe recipe = RecipeOf(kSmoothQuant, "down");
+    recipe.MergeFrom(RecipeOf(method, "up"));
+    const Quantized result = Must(Quantize(
+        model, recipe,
+        {.units =
+             UnitsOf(R"([{"consumers": [{"layer": "down"}], "producer": {"layer": "up"}}])")}));
+    EXPECT_THAT(Dequantize(result)["up.weight"], Pointwise(DoubleNear(1e-3), {100, -100}));
+    EXPECT_THAT(result.layer(1).fallbacks(), ElementsAre(HasSubstr("from the weight")));
+  }
+}
+
 TEST_F(SmoothingTest, BadUnitsAreRefused) {
   ASSERT_OK(Observe("a", {Gaussian({2, 4}, 1)}, {.aliases = {"b"}}));
   const Tensors model = {{"a.weight", Gaussian({4, 4}, 1)},
@@ -156,6 +174,7 @@ TEST_F(SmoothingTest, BadUnitsAreRefused) {
                          {"n.weight", Gaussian({2}, 3)},
                          {"w.weight", Gaussian({4, 6}, 4)}};
   const std::pair<const char*, const char*> cases[] = {
+      {R"([{"consumers": [{"layer": "model.a"}]}])", "which the model lacks"},
       {R"([{"consumers": [{"layer": "a"}], "producer": {"layer": "n"}}])",
        "must produce the 4 channels"},
       {R"([{"consumers": [{"layer": "a"}], "producer": {"layer": "gone"}}])",

@@ -69,6 +69,9 @@ class ReferenceStream final : public HostStream {
         StoreBits(coded.bits, op.codes, op.grid.storage, i);
       }
       sums.AddElement(LoadFloat(source.data, source.dtype, i), restored, i);
+      if (op.grid.coding == Coding::kFixedPoint) {
+        sums.max_magnitude = std::max(sums.max_magnitude, std::abs(Smoothed(source, i)));
+      }
       sums.clipped += coded.clipped ? 1 : 0;
       sums.overflowed += coded.overflowed ? 1 : 0;
     }

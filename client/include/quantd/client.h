@@ -12,7 +12,7 @@
 #include "quantd/call_options.h"
 #include "quantd/model.h"
 #include "quantd/recipe.h"
-#include "quantd/v1/management.pb.h"
+#include "quantd/v1/service.pb.h"
 #include "quantd/writer.h"
 
 namespace grpc {
@@ -105,7 +105,7 @@ class Client {
   static absl::StatusOr<Client> Connect(const std::string& address,
                                         const ClientOptions& options = {},
                                         const CallOptions& call = {});
-  // Uses a channel of the caller's, which must accept messages of 16 MiB.
+  // Uses a channel of the caller's.
   explicit Client(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options = {});
 
   // Creates the session, or joins it. An empty name makes a fresh one.

@@ -2,11 +2,13 @@ cmake_minimum_required(VERSION 3.25)
 project(quantd VERSION 0.1.0 DESCRIPTION "Quantization as a service" LANGUAGES C CXX)
 
 option(QUANTD_TESTS "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
+option(QUANTD_CUDA "Build the CUDA backend if nvcc is found" ON)
 option(QUANTD_WERROR "Treat compiler warnings as errors" OFF)
 set(QUANTD_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
 
 include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)

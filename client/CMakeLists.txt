@@ -12,6 +12,6 @@ target_link_libraries(quantd_client
 install(DIRECTORY include/ TYPE INCLUDE)
 
 quantd_program(quantctl cli/commands.cc cli/display.cc cli/main.cc cli/session_commands.cc)
-target_link_libraries(quantctl PRIVATE quantd_client quantd_server CLI11::CLI11 PkgConfig::RE2
+target_link_libraries(quantctl PRIVATE quantd_client quantd_server quantd_gpu CLI11::CLI11 PkgConfig::RE2
                                        nlohmann_json::nlohmann_json)
 install(TARGETS quantctl)

@@ -17,3 +17,5 @@ if(QUANTD_SANITIZE STREQUAL "thread")
   set_source_files_properties(cpu/thread_pool.cc PROPERTIES
     SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-fno-sanitize=thread;-DQUANTD_TSAN")
 endif()
+
+add_subdirectory(cuda)

@@ -85,6 +85,11 @@ class Backend {
   // As reports give it: "cpu (AVX2, 8 threads)".
   virtual std::string Name() const = 0;
 
+  // Not OK once the device has failed for good.
+  virtual absl::Status Health() const { return absl::OkStatus(); }
+  // ResourceExhausted if NewStream could never grant `bytes`.
+  virtual absl::Status CheckFits(int64_t /*bytes*/) const { return absl::OkStatus(); }
+
   // `bytes` is the most that the caller will hold on the device at once.
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(int64_t bytes) = 0;
 };

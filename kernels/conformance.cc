@@ -377,7 +377,7 @@ std::string FirstDifference(const Outcome& wanted, const Outcome& got) {
 }  // namespace
 
 absl::Status CheckConformance(uint32_t number, Backend& reference, Backend& subject) {
-  constexpr int64_t kCaseBytes = int64_t{64} << 20;
+  constexpr int64_t kCaseBytes = int64_t{16} << 20;
   std::string description;
   const auto run = [&](Backend& backend) -> absl::StatusOr<Outcome> {
     ASSIGN_OR_RETURN(const auto stream, backend.NewStream(kCaseBytes));

@@ -22,7 +22,7 @@ template <class To, class From>
 QUANTD_HOST_DEVICE inline To BitsAs(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof to);
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
 }
 

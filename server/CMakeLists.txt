@@ -1,3 +1,4 @@
+# A program that links this also links quantd_gpu, or one of its stand-ins.
 quantd_library(quantd_server
   backends.cc log.cc memory_budget.cc server.cc
   methods/block_format.cc methods/dequantize.cc methods/fold.cc methods/methods.cc methods/nnue.cc
@@ -10,9 +11,9 @@ quantd_library(quantd_server
 target_compile_definitions(quantd_server PUBLIC QUANTD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(quantd_server
   PUBLIC quantd_proto
-  PRIVATE absl::cleanup gRPC::grpc++_reflection nlohmann_json::nlohmann_json spdlog::spdlog
+  PRIVATE absl::cleanup absl::synchronization gRPC::grpc++_reflection nlohmann_json::nlohmann_json spdlog::spdlog
           SQLite::SQLite3)
 
 quantd_program(quantd main.cc)
-target_link_libraries(quantd PRIVATE quantd_server CLI11::CLI11)
+target_link_libraries(quantd PRIVATE quantd_server quantd_gpu CLI11::CLI11)
 install(TARGETS quantd)

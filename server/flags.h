@@ -34,6 +34,12 @@ inline CLI::Option* AddDurationFlag(CLI::App& app, const std::string& name, absl
 
 // The flags that say where sessions are kept and kernels run.
 inline std::vector<CLI::Option*> AddEngineFlags(CLI::App& app, ServerOptions& options) {
+  const auto size = [&](const char* name, int64_t& bytes, const char* description) {
+    return app.add_option(name, bytes, description)
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->check(CLI::PositiveNumber.description(""))
+        ->type_name("SIZE");
+  };
   return {
       app.add_option("--store", options.store,
                      "sqlite:PATH (default: quantd/sessions.db in the XDG state directory)"),
@@ -42,11 +48,10 @@ inline std::vector<CLI::Option*> AddEngineFlags(CLI::App& app, ServerOptions& op
           ->check(CLI::IsMember({"auto", "cpu", "cuda"})),
       app.add_option("--threads", options.threads, "Threads for the CPU's kernels (default: all)")
           ->check(CLI::Range(1, 4096)),
-      app.add_option("--memory-budget", options.memory_budget,
-                     "Memory for all calls, such as 8GiB (default: half of the machine's)")
-          ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-          ->check(CLI::PositiveNumber.description(""))
-          ->type_name("SIZE"),
+      size("--memory-budget", options.memory_budget,
+           "Memory for all calls, such as 8GiB (default: half of the machine's)"),
+      size("--device-memory-budget", options.device_memory_budget,
+           "The same for each GPU (default: nine tenths of what is free)"),
   };
 }
 

@@ -48,7 +48,7 @@ int RunServer(int argc, char** argv) {
   sigaddset(&stop_signals, SIGTERM);
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
-  quantd::server::TuneAllocator();
+  quantd::server::TuneProcess();
 
   const auto server = quantd::server::Server::Start(options);
   if (!server.ok()) {

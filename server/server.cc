@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
 #include "proto/ticker.h"
@@ -82,6 +83,14 @@ struct Server::Parts {
     }
   }
 
+  // A GPU that has faulted works again only in a new process.
+  void CheckBackend() {
+    const absl::Status health = backend->Health();
+    if (health.ok() || std::exchange(failed, true)) return;
+    log.Write(LogLevel::kError, "backend failed", {{"message", health.message()}});
+    grpc->GetHealthCheckService()->Shutdown();
+  }
+
   const ServerOptions options;
   const Log log;
   MemoryBudget memory;
@@ -92,7 +101,9 @@ struct Server::Parts {
   std::unique_ptr<grpc::Service> service;
   std::unique_ptr<grpc::Server> grpc;
   std::string address;
+  bool failed = false;
   std::optional<Ticker> expiry;
+  std::optional<Ticker> health_check;
 };
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
@@ -128,6 +139,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
           : absl::StrCat(options.listen.substr(0, options.listen.rfind(':') + 1), port);
   parts->DeleteExpiredSessions();
   parts->expiry.emplace(absl::Minutes(1), [&own = *parts] { own.DeleteExpiredSessions(); });
+  parts->health_check.emplace(absl::Milliseconds(250), [&own = *parts] { own.CheckBackend(); });
   parts->log.Write(LogLevel::kInfo, "serving",
                    {{"address", parts->address},
                     {"version", QUANTD_VERSION},
@@ -141,6 +153,7 @@ Server::Server(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 Server::~Server() {
   parts_->log.Write(LogLevel::kInfo, "draining");
+  parts_->health_check.reset();
   parts_->grpc->GetHealthCheckService()->Shutdown();
   parts_->draining.request_stop();
   parts_->grpc->Shutdown(absl::ToChronoTime(absl::Now() + parts_->options.drain_timeout));
@@ -156,8 +169,11 @@ std::shared_ptr<grpc::Channel> Server::InProcessChannel() {
   return parts_->grpc->InProcessChannel(arguments);
 }
 
-void TuneAllocator() {
+void TuneProcess() {
+  // Debian's Abseil otherwise tracks the order of every lock that gRPC takes.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 #ifdef __GLIBC__
+  // Keep freed chunks in the heap, rather than unmap them and fault them in again.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
   // Each arena keeps its own free memory, so many would outgrow the budget.

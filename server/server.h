@@ -22,8 +22,9 @@ struct ServerOptions {
   bool insecure = false;
   std::string store;  // See OpenDatabase.
   std::string backend = "auto";
-  int threads = 0;            // For the CPU's kernels; 0 for all.
-  int64_t memory_budget = 0;  // 0 for half of the machine's memory.
+  int threads = 0;                   // For the CPU's kernels; 0 for all.
+  int64_t memory_budget = 0;         // 0 for half of the machine's memory.
+  int64_t device_memory_budget = 0;  // For each GPU; 0 for nine tenths of what is free.
   int max_waiting_calls = 1024;
   absl::Duration commit_interval = absl::Seconds(5);
   absl::Duration stall_timeout = absl::Minutes(2);
@@ -54,8 +55,8 @@ class Server {
 // A server inside a client's process is a Server that does not listen.
 using EmbeddedServer = Server;
 
-// Keeps freed chunks in the heap, where glibc would unmap them and fault them in
-// again, which halves gRPC's throughput. For programs, never for a host process.
-void TuneAllocator();
+// Settings for the whole process that gRPC's throughput depends on. For our own
+// programs, never for a host process.
+void TuneProcess();
 
 }  // namespace quantd::server

@@ -1,36 +1,47 @@
 find_package(GTest CONFIG REQUIRED)
-if(NOT QUANTD_SANITIZE)
+if(QUANTD_SANITIZE)
+  set(sanitized ON)
+else()
+  set(sanitized OFF)
   # Tests are mostly templates and set-up: quick to compile beats quick to run.
   add_compile_options(-O0)
   set_source_files_properties(support/checks.cc support/reference.cc kernels/rules_test.cc
     PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
-quantd_library(test_support support/checks.cc support/reference.cc support/service.cc)
+quantd_library(test_support
+  support/checks.cc support/main.cc support/reference.cc support/service.cc)
 target_link_libraries(test_support PUBLIC quantd_client quantd_server nlohmann_json::nlohmann_json
-                                          GTest::gmock GTest::gtest_main)
+                                          GTest::gmock)
 target_compile_definitions(test_support PUBLIC
-  QUANTD_TEST_BACKEND="cpu"
-  QUANTD_TEST_CYCLES=$<IF:$<BOOL:${QUANTD_SANITIZE}>,1,12>
+  QUANTD_TEST_CYCLES=$<IF:$<BOOL:${sanitized}>,3,12>
   QUANTD_VECTORS="tests/vectors")
+
+# Tests that run on more than one backend.
+function(quantd_suite name)
+  add_library(${name} OBJECT ${ARGN})
+  quantd_settings(${name})
+  target_link_libraries(${name} PRIVATE test_support)
+endfunction()
+
+quantd_suite(backend_suite kernels/backend_suite.cc)
+quantd_suite(method_suites server/methods_test.cc server/smoothing_test.cc server/vectors_test.cc)
 
 # Suites named Long* run only with `scripts/test long`.
 function(quantd_test name)
   quantd_program(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE test_support)
+  target_link_libraries(${name} PRIVATE test_support quantd_no_gpu)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   add_test(NAME ${name} COMMAND ${name} --gtest_filter=-Long* --gtest_brief=1
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-quantd_test(kernels_test
-  kernels/backend_suite.cc kernels/cpu_test.cc kernels/rules_test.cc kernels/shapes_test.cc)
-target_link_libraries(kernels_test PRIVATE hwy::hwy TBB::tbb)
+quantd_test(kernels_test kernels/cpu_test.cc kernels/rules_test.cc kernels/shapes_test.cc)
+target_link_libraries(kernels_test PRIVATE backend_suite hwy::hwy TBB::tbb)
 
-quantd_test(server_test
-  server/memory_budget_test.cc server/methods_test.cc server/protocol_test.cc
-  server/smoothing_test.cc server/store_test.cc server/vectors_test.cc)
+quantd_test(server_test server/memory_budget_test.cc server/protocol_test.cc server/store_test.cc)
+target_link_libraries(server_test PRIVATE method_suites)
 
 quantd_test(client_test client/files_test.cc client/recipe_test.cc client/writer_test.cc)
 
@@ -41,6 +52,8 @@ add_dependencies(process_test quantd)
 set(unit_tests kernels_test server_test client_test)
 set_tests_properties(${unit_tests} PROPERTIES LABELS unit)
 add_custom_target(unit_tests DEPENDS ${unit_tests})
+
+add_subdirectory(cuda)
 
 find_package(benchmark CONFIG REQUIRED)
 quantd_program(kernel_bench bench/kernel_bench.cc)

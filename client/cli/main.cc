@@ -238,7 +238,7 @@ std::stop_token StopOnSignal() {
 
 int main(int argc, char** argv) {
   try {
-    quantd::server::TuneAllocator();
+    quantd::server::TuneProcess();
     std::signal(SIGXFSZ, SIG_IGN);  // So that a limit on file size is an error, not a crash.
     std::stop_token stop = quantd::cli::StopOnSignal();
     return quantd::cli::CommandLine().Run(argc, argv, std::move(stop));

@@ -113,6 +113,7 @@ absl::Status AdmitAndRun(Resources& resources, const Caller& caller,
   *admitted.mutable_admitted()->mutable_admission() = admission;
   const std::string label = LayerLabel(plan.tensors()[admission.inputs(0)].layer());
   RETURN_IF_ERROR(Within(label, resources.memory.CheckFits(admission.reserved_bytes())));
+  RETURN_IF_ERROR(Within(label, resources.backend.CheckFits(plan.working_bytes())));
   if (dry_run) return Sent(stream.write(admitted));
   ASSIGN_OR_RETURN(const auto reservation,
                    Within(label, resources.memory.Reserve(admission.reserved_bytes(), caller)));

@@ -29,7 +29,8 @@ class Bench {
       std::ifstream(folder_ + "/matrix", std::ios::binary).read(As<char>(bf16_), 2 * kElements);
     }
     for (int64_t i = 0; i < kElements; ++i) {
-      if (folder_.empty()) StoreBits(Narrow(normal(random), DType::kBF16), bf16_.get(), DType::kBF16, i);
+      if (folder_.empty())
+        StoreBits(Narrow(normal(random), DType::kBF16), bf16_.get(), DType::kBF16, i);
       As<float>(f32_)[i] = LoadFloat(bf16_.get(), DType::kBF16, i);
     }
     activations_ = Observe(DType::kBF16);
@@ -56,17 +57,21 @@ class Bench {
       forward[i] = static_cast<float>(std::pow(a, 0.5)) / static_cast<float>(std::pow(w, 0.5));
       inverse[i] = 1 / forward[i];
     }
-    Quantize(dtype, kCols, IntegerGrid(-128, 127), {.divisor = 127, .min_magnitude = 1e-5F}, {forward.data(), inverse.data()});
+    Quantize(dtype, kCols, IntegerGrid(-128, 127), {.divisor = 127, .min_magnitude = 1e-5F},
+             {forward.data(), inverse.data()});
   }
 
-  void Quantize(DType dtype, int64_t group, const Grid& grid, const ScaleRule& rule, const Factors& factors = {}) {
+  void Quantize(DType dtype, int64_t group, const Grid& grid, const ScaleRule& rule,
+                const Factors& factors = {}) {
     ErrorSums sums;
-    stream_->Run(QuantizeOp{.source = {Data(dtype), dtype, Blocking::Create({kRows, kCols}, {1, group})->layout(), factors},
-                            .grid = grid,
-                            .rule = rule,
-                            .codes = codes_.get(),
-                            .scales = scales_.get(),
-                            .sums = &sums});
+    stream_->Run(
+        QuantizeOp{.source = {Data(dtype), dtype,
+                              Blocking::Create({kRows, kCols}, {1, group})->layout(), factors},
+                   .grid = grid,
+                   .rule = rule,
+                   .codes = codes_.get(),
+                   .scales = scales_.get(),
+                   .sums = &sums});
     benchmark::DoNotOptimize(sums);
   }
 
@@ -77,7 +82,8 @@ class Bench {
 
   void Keep(const std::string& name, Bytes bytes) const {
     if (folder_.empty()) return;
-    std::ofstream(folder_ + "/" + name, std::ios::binary).write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
+    std::ofstream(folder_ + "/" + name, std::ios::binary)
+        .write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes));
   }
 
   std::string folder_;
@@ -93,10 +99,13 @@ class Bench {
 void RegisterAll(Bench& bench) {
   for (const DType dtype : {DType::kBF16, DType::kF32}) {
     const auto add = [&](const std::string& name, const std::function<void()>& run) {
-      benchmark::RegisterBenchmark((name + "/" + DTypeName(dtype)).c_str(), [run](benchmark::State& state) {
-        while (state.KeepRunning()) run();
-        state.SetItemsProcessed(state.iterations() * kElements);
-      })->UseRealTime()->Unit(benchmark::kMillisecond);
+      benchmark::RegisterBenchmark((name + "/" + DTypeName(dtype)).c_str(),
+                                   [run](benchmark::State& state) {
+                                     while (state.KeepRunning()) run();
+                                     state.SetItemsProcessed(state.iterations() * kElements);
+                                   })
+          ->UseRealTime()
+          ->Unit(benchmark::kMillisecond);
     };
     Grid int4 = IntegerGrid(-8, 7);
     int4.packed = true;
@@ -105,7 +114,8 @@ void RegisterAll(Bench& bench) {
     add("int4_g128", [=, &bench] { bench.Quantize(dtype, 128, int4, {.divisor = 7.5F}); });
     add("int4_g32", [=, &bench] { bench.Quantize(dtype, 32, int4, {.divisor = 7.5F}); });
     add("fp8", [=, &bench] { bench.Quantize(dtype, kCols, FloatGrid(E4M3()), {.divisor = 448}); });
-    add("nnue", [=, &bench] { bench.Quantize(dtype, kCols, FixedPointGrid(DType::kI16, 127), {}); });
+    add("nnue",
+        [=, &bench] { bench.Quantize(dtype, kCols, FixedPointGrid(DType::kI16, 127), {}); });
   }
 }
 

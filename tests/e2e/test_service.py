@@ -1,5 +1,6 @@
 """The server as other programs see it."""
 
+import re
 import subprocess
 
 import grpc
@@ -39,6 +40,27 @@ def test_reflection_is_enough_to_call_and_the_log_stays_json(server, channel):
     logged = server.events()[-1]
     assert (logged["method"], logged["code"]) == ("GetSession", "NOT_FOUND")
     assert logged["message"] == failure.value.details()
+
+
+def test_without_a_gpu_auto_says_why_and_cuda_is_an_error(build, server, quantctl, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert "needs a working GPU" in quantctl("info", "--backend", "cuda", status=1).stderr
+    first = server.events()[0]
+    assert first["event"] == "using the CPU" or first["backend"].startswith("cuda")
+
+
+def test_the_kernel_check_can_be_copied_to_another_machine(build):
+    program = build / "bin/quantd-kernel-check"
+    if not program.exists():
+        pytest.skip("built without CUDA")
+    needed = re.findall(
+        r"NEEDED +(\S+)", subprocess.check_output(["objdump", "-p", program], text=True)
+    )
+    assert needed
+    assert all(
+        re.match(r"(libc|libm|libdl|librt|libpthread)\.so|ld-linux", name) for name in needed
+    )
+    assert program.stat().st_size < 40e6
 
 
 def test_the_example_builds_against_an_installed_copy(build, server, tmp_path):

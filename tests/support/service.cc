@@ -2,6 +2,8 @@
 
 namespace quantd::testing {
 
+[[gnu::weak]] const char* LinkedBackend() { return "cpu"; }
+
 v1::Recipe RecipeOf(const std::string& method, const std::string& match) {
   v1::Recipe recipe = Must(ParseRecipe(R"({"rules": [{"method": )" + method + "}]}"));
   recipe.mutable_rules(0)->set_match(match);

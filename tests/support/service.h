@@ -10,6 +10,9 @@
 
 namespace quantd::testing {
 
+// "cuda" in programs that link the emulated GPU, and otherwise "cpu".
+const char* LinkedBackend();
+
 using Tensors = std::map<std::string, Tensor>;
 
 struct Quantized {
@@ -48,7 +51,7 @@ class ServiceTest : public ::testing::Test {
   TempFolder folder_;
   server::ServerOptions options_{.listen = "127.0.0.1:0",
                                  .store = "sqlite:" + folder_ / "store.db",
-                                 .backend = QUANTD_TEST_BACKEND};
+                                 .backend = LinkedBackend()};
   std::unique_ptr<server::Server> server_;
   std::optional<Client> client_;
   std::optional<Session> session_;

@@ -1,0 +1,12 @@
+// Stands in for the CUDA backend in builds without it.
+#include "kernels/cuda/backend.h"
+
+namespace quantd::kernels {
+
+absl::StatusOr<std::unique_ptr<Backend>> NewCudaBackend(const CudaOptions& /*options*/,
+                                                        Backend& /*trusted*/) {
+  return absl::FailedPreconditionError(
+      "this program was built without CUDA; build it with nvcc on the PATH");
+}
+
+}  // namespace quantd::kernels

@@ -1,0 +1,279 @@
+// A Stream is three CUDA streams: one copies a step's inputs up, one runs
+// kernels, and one copies outputs down. So while step n runs, step n + 1 can be
+// arriving and step n - 1 leaving. All copies go through pinned blocks.
+#include "kernels/cuda/stream.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "kernels/status.h"
+
+namespace quantd::kernels::cuda {
+namespace {
+
+// Bounds the pinned memory of uploads, however large a tensor is.
+constexpr size_t kMaxUploadBlocks = 4;
+
+using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+
+// Selects the GPU and names the span for profilers, and undoes both at the end:
+// the thread may be the host process's own.
+class Scope {
+ public:
+  Scope(int device, const char* name) : device_(device) {
+    nvtxRangePushA(name);
+    if (cudaGetDevice(&previous_) != cudaSuccess) previous_ = device;
+    cudaSetDevice(device);
+  }
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+    nvtxRangePop();
+  }
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+// A pinned block that is filled from the front.
+struct Staging {
+  PinnedBlock block;
+  int64_t used = 0;
+
+  MutableBytes Take(int64_t wanted) {
+    const MutableBytes piece(block.get() + used, std::min(wanted, kPinnedBlockBytes - used));
+    used += std::ssize(piece);
+    return piece;
+  }
+  bool full() const { return block == nullptr || used == kPinnedBlockBytes; }
+};
+
+class CudaStream final : public Stream {
+ public:
+  CudaStream(Device& device, std::function<void()> on_close)
+      : device_(device),
+        on_close_(std::move(on_close)),
+        queue_{.multiprocessors = device.properties().multiProcessorCount,
+               .max_shared_bytes = static_cast<int>(device.properties().sharedMemPerBlockOptin),
+               .scratch = [this](int64_t bytes) { return ForStep(bytes, queue_.stream); }} {
+    const Scope scope = Enter("quantd open");
+    for (cudaStream_t* stream : {&upload_, &queue_.stream, &download_}) {
+      Check(cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking), "opening a stream");
+    }
+  }
+
+  ~CudaStream() override {
+    const Scope scope = Enter("quantd close");
+    // Pinned blocks must not be lent again while copies still use them.
+    for (cudaStream_t stream : {upload_, download_}) {
+      if (stream != nullptr) cudaStreamSynchronize(stream);
+    }
+    for (void* memory : step_memory_) cudaFreeAsync(memory, queue_.stream);
+    for (const auto& [memory, host] : outputs_) cudaFreeAsync(memory, queue_.stream);
+    if (queue_.stream != nullptr) Check(cudaStreamSynchronize(queue_.stream), "closing a stream");
+    for (cudaStream_t stream : {upload_, queue_.stream, download_}) {
+      if (stream != nullptr) cudaStreamDestroy(stream);
+    }
+    on_close_();
+  }
+
+  const absl::Status& status() const { return status_; }
+
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override {
+    const Scope scope = Enter("quantd allocate");
+    void* memory = NewMemory(bytes, queue_.stream);
+    RETURN_IF_ERROR(status_);
+    return Buffer(static_cast<std::byte*>(memory), [this](std::byte* data) {
+      const Scope freeing = Enter("quantd free");
+      cudaFreeAsync(data, queue_.stream);
+    });
+  }
+
+  void Write(Bytes host, void* device) override {
+    const Scope scope = Enter("quantd write");
+    CopyUp(host, device, queue_.stream);
+  }
+
+  void Read(const void* device, MutableBytes host) override {
+    const Scope scope = Enter("quantd read");
+    CopyDown(device, host, queue_.stream);
+  }
+
+  const void* In(Bytes host) override {
+    if (host.empty()) return nullptr;
+    const Scope scope = Enter("quantd upload");
+    void* memory = ForStep(std::ssize(host), upload_);
+    CopyUp(host, memory, upload_);
+    Follow(queue_.stream, upload_);
+    return memory;
+  }
+
+  void* Out(MutableBytes host) override {
+    const Scope scope = Enter("quantd allocate");
+    void* memory = NewMemory(std::ssize(host), queue_.stream);
+    if (memory != nullptr) outputs_.emplace_back(memory, host);
+    return memory;
+  }
+
+  void Run(const RangeOp& op) override { Start(op, "quantd range"); }
+  void Run(const MomentsOp& op) override { Start(op, "quantd moments"); }
+  void Run(const QuantizeOp& op) override { Start(op, "quantd quantize"); }
+  void Run(const DequantizeOp& op) override { Start(op, "quantd dequantize"); }
+  void Run(const AdjustOp& op) override { Start(op, "quantd adjust"); }
+
+  void Submit() override {
+    const Scope scope = Enter("quantd download");
+    Follow(download_, queue_.stream);
+    if (!status_.ok()) return;
+    for (const auto& [memory, host] : std::exchange(outputs_, {})) {
+      CopyDown(memory, host, download_);
+      cudaFreeAsync(memory, download_);
+    }
+    for (void* memory : std::exchange(step_memory_, {})) cudaFreeAsync(memory, queue_.stream);
+    step_.done = Mark(download_);
+    submitted_.push_back(std::exchange(step_, {}));
+  }
+
+  absl::Status Await(int pending) override {
+    const Scope scope = Enter("quantd wait");
+    while (status_.ok() && std::ssize(submitted_) > pending) {
+      const Step& step = submitted_.front();
+      if (!Check(cudaEventSynchronize(step.done.get()), "running kernels")) break;
+      for (const auto& [pinned, host] : step.arrivals)
+        std::copy(pinned.begin(), pinned.end(), host);
+      submitted_.pop_front();
+    }
+    return status_;
+  }
+
+ private:
+  struct Step {
+    std::vector<Staging> staging;
+    std::vector<std::pair<Bytes, std::byte*>> arrivals;  // From pinned memory to the caller's.
+    Event done{nullptr, cudaEventDestroy};
+  };
+  struct Departed {
+    PinnedBlock block;
+    Event done;
+  };
+
+  Scope Enter(const char* name) const { return {device_.index(), name}; }
+
+  // Returns whether the stream is still good.
+  bool Check(cudaError_t error, const char* action) {
+    status_.Update(device_.Check(error, action));
+    return status_.ok();
+  }
+
+  template <class Op>
+  void Start(const Op& op, const char* name) {
+    const Scope scope = Enter(name);
+    if (status_.ok()) Check(Launch(op, queue_), "launching a kernel");
+  }
+
+  void* NewMemory(int64_t bytes, cudaStream_t stream) {
+    void* memory = nullptr;
+    if (bytes == 0 || !status_.ok()) return nullptr;
+    return Check(cudaMallocFromPoolAsync(&memory, bytes, device_.pool(), stream), "allocating")
+               ? memory
+               : nullptr;
+  }
+
+  void* ForStep(int64_t bytes, cudaStream_t stream) {
+    void* memory = NewMemory(bytes, stream);
+    if (memory != nullptr) step_memory_.push_back(memory);
+    return memory;
+  }
+
+  // An event for the work that `stream` has so far.
+  Event Mark(cudaStream_t stream) {
+    cudaEvent_t event = nullptr;
+    // A blocking wait leaves the core to other calls.
+    if (status_.ok() &&
+        Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync),
+              "making an event")) {
+      Check(cudaEventRecord(event, stream), "recording an event");
+    }
+    return {event, cudaEventDestroy};
+  }
+
+  void Follow(cudaStream_t follower, cudaStream_t leader) {
+    const Event event = Mark(leader);
+    if (status_.ok()) Check(cudaStreamWaitEvent(follower, event.get(), 0), "ordering streams");
+  }
+
+  bool Borrow(Staging& staging) {
+    absl::StatusOr<PinnedBlock> block = device_.BorrowPinned();
+    status_.Update(block.status());
+    if (block.ok()) staging = {*std::move(block)};
+    return status_.ok();
+  }
+
+  // Sets the full upload block aside until its copies are done, and takes another.
+  bool NextUploadBlock() {
+    if (uploading_.block != nullptr) {
+      Follow(queue_.stream, upload_);
+      departed_.push_back({std::move(uploading_.block), Mark(queue_.stream)});
+    }
+    if (status_.ok() && departed_.size() >= kMaxUploadBlocks &&
+        Check(cudaEventSynchronize(departed_.front().done.get()), "copying")) {
+      departed_.pop_front();
+    }
+    return status_.ok() && Borrow(uploading_);
+  }
+
+  void CopyUp(Bytes host, void* device, cudaStream_t stream) {
+    auto* to = static_cast<std::byte*>(device);
+    while (!host.empty() && status_.ok() && (!uploading_.full() || NextUploadBlock())) {
+      const MutableBytes pinned = uploading_.Take(std::ssize(host));
+      std::copy_n(host.begin(), pinned.size(), pinned.begin());
+      Check(cudaMemcpyAsync(to, pinned.data(), pinned.size(), cudaMemcpyHostToDevice, stream),
+            "copying");
+      host = host.subspan(pinned.size());
+      to += pinned.size();
+    }
+  }
+
+  void CopyDown(const void* device, MutableBytes host, cudaStream_t stream) {
+    const auto* from = static_cast<const std::byte*>(device);
+    std::vector<Staging>& staging = step_.staging;
+    while (!host.empty() && status_.ok()) {
+      if ((staging.empty() || staging.back().full()) && !Borrow(staging.emplace_back())) return;
+      const MutableBytes pinned = staging.back().Take(std::ssize(host));
+      Check(cudaMemcpyAsync(pinned.data(), from, pinned.size(), cudaMemcpyDeviceToHost, stream),
+            "copying");
+      step_.arrivals.emplace_back(pinned, host.data());
+      host = host.subspan(pinned.size());
+      from += pinned.size();
+    }
+  }
+
+  Device& device_;
+  const std::function<void()> on_close_;
+  absl::Status status_;
+  cudaStream_t upload_ = nullptr;
+  Queue queue_;
+  cudaStream_t download_ = nullptr;
+
+  Staging uploading_;
+  std::deque<Departed> departed_;
+  // Of the current step:
+  Step step_;
+  std::vector<void*> step_memory_;
+  std::vector<std::pair<void*, MutableBytes>> outputs_;
+  std::deque<Step> submitted_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(Device& device, std::function<void()> on_close) {
+  auto stream = std::make_unique<CudaStream>(device, std::move(on_close));
+  RETURN_IF_ERROR(stream->status());
+  return stream;
+}
+
+}  // namespace quantd::kernels::cuda

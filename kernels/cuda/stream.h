@@ -1,0 +1,14 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "kernels/backend.h"
+#include "kernels/cuda/device.h"
+
+namespace quantd::kernels::cuda {
+
+// One call's work on a GPU. `on_close` runs when it has all ended.
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(Device& device, std::function<void()> on_close);
+
+}  // namespace quantd::kernels::cuda

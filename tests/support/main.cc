@@ -1,0 +1,9 @@
+#include <gmock/gmock.h>
+
+#include "server/server.h"
+
+int main(int argc, char** argv) {
+  quantd::server::TuneProcess();
+  ::testing::InitGoogleMock(&argc, argv);
+  return RUN_ALL_TESTS();
+}

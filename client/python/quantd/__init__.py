@@ -1,0 +1,40 @@
+"""Quantization as a service.
+
+client = quantd.connect("quantd.internal:50051")
+session = client.session("run-42")
+with session.calibrate(model):
+    for batch in loader:
+        model(**batch)
+report = session.quantize(model, "w8a8", output="out/")
+"""
+
+from quantd._client import Client, Session, connect
+from quantd._native import __version__
+from quantd._report import Artifact, Report
+from quantd._tensors import LazyTensor, Tensor
+from quantd._writer import Statistics, Writer
+from quantd.errors import (
+    InvalidInputError,
+    NotFoundError,
+    QuantdError,
+    StateError,
+    UnavailableError,
+)
+
+__all__ = [
+    "Artifact",
+    "Client",
+    "InvalidInputError",
+    "LazyTensor",
+    "NotFoundError",
+    "QuantdError",
+    "Report",
+    "Session",
+    "StateError",
+    "Statistics",
+    "Tensor",
+    "UnavailableError",
+    "Writer",
+    "__version__",
+    "connect",
+]

@@ -1,0 +1,203 @@
+"""Clients and sessions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+import numpy as np
+
+from quantd import _native
+from quantd._progress import Progress
+from quantd._report import Artifact, Report
+from quantd._runs import PathLike, Recipe, Run, dequantize
+from quantd._tensors import Tensor, as_tensor
+from quantd._writer import Role, Statistics, Writer
+
+if TYPE_CHECKING:
+    import torch
+    from typing_extensions import Unpack
+
+    from quantd._torch.calibrate import Calibration, CalibrationOptions
+
+
+class QuantizeOptions(TypedDict, total=False):
+    """See `Run` for their meanings and defaults."""
+
+    format: Literal["raw", "compressed-tensors"] | None
+    group_size: int | None
+    units: Sequence[Mapping[str, Any]] | None
+    assets: PathLike | None
+    dry_run: bool
+    wait: float
+    allow_partial: bool
+    progress: bool | Progress | None
+    timeout: float | None
+
+
+def _records(text: str) -> list[dict[str, Any]]:
+    return list(json.loads(text))
+
+
+class Session:
+    """Observer state that any number of ranks add to. Lists hold the protocol's messages as dicts."""
+
+    def __init__(self, client: _native.Client, native: _native.Session) -> None:
+        self._client = client
+        self._native = native
+
+    @property
+    def name(self) -> str:
+        return self._native.name()
+
+    def calibrate(
+        self, model: torch.nn.Module, **options: Unpack[CalibrationOptions]
+    ) -> Calibration:
+        """A context manager, inside which the model's forward passes are observed."""
+        from quantd._torch.calibrate import Calibration
+
+        return Calibration(self, model, **options)
+
+    def quantize(
+        self,
+        model: Any,
+        recipe: Recipe,
+        output: PathLike | None = None,
+        **options: Unpack[QuantizeOptions],
+    ) -> Report:
+        """As `Client.quantize`, with the session's statistics and units."""
+        return Run(self._client, self._native, recipe, output, **options).on(model)
+
+    def writer(
+        self,
+        name: str | None = None,
+        *,
+        raw: bool = False,
+        tolerate_rejections: bool = False,
+        max_buffered_bytes: int = 64 << 20,
+        timeout: float | None = None,
+    ) -> Writer:
+        """A named writer that restarts skips the batches that it had committed."""
+        options = (name or "", raw, tolerate_rejections, max_buffered_bytes)
+        return Writer(self._native.open_writer(*options, timeout))
+
+    def observe(self, layer: str, batch: Any, **options: Any) -> None:
+        """Stores one batch, through a writer of its own. Takes `Writer.observe`'s options."""
+        writer = self.writer()
+        try:
+            writer.observe(layer, batch, **options)
+        finally:
+            with writer:
+                pass
+
+    def statistics(self, layer: str, role: Role = "input") -> Statistics:
+        arrays, channel_axis = self._native.statistics(layer, role)
+        types = (np.int64, np.float32, np.float32, np.float64, np.float64, np.float32, np.float32)
+        typed: list[Any] = [a.view(t) if a.size else None for a, t in zip(arrays, types, strict=True)]
+        return Statistics(*typed, channel_axis)  # type: ignore[call-arg,arg-type]
+
+    def delete_statistics(self, layer: str, role: Role = "input") -> None:
+        self._native.delete_statistics(layer, role)
+
+    def entries(self) -> list[dict[str, Any]]:
+        return _records(self._native.entries())
+
+    def writers(self) -> list[dict[str, Any]]:
+        return _records(self._native.writers())
+
+    def abandon_writer(self, name: str) -> None:
+        """Retires a writer that will never finish. What it committed stays."""
+        self._native.abandon_writer(name)
+
+    def units(self) -> list[dict[str, Any]]:
+        return _records(self._native.units())
+
+    def set_units(self, units: Sequence[Mapping[str, Any]], timeout: float | None = None) -> None:
+        """Replaces the session's units."""
+        self._native.set_units(json.dumps({"units": list(units)}), timeout)
+
+    def summary(self) -> Report:
+        """The latest report of each layer that was quantized in the session."""
+        return Report(json.loads(self._native.summary()))
+
+    def delete(self) -> None:
+        self._native.delete()
+
+
+class Client:
+    """A connection to the service. Thread-safe, but of no use after `fork`."""
+
+    def __init__(self, native: _native.Client) -> None:
+        self._native = native
+
+    def session(
+        self,
+        name: str | None = None,
+        *,
+        ragged: bool | None = None,
+        expected_writers: int | None = None,
+        ttl: float | None = None,
+    ) -> Session:
+        """Creates the session or joins it. With no name, it is a fresh one. `ttl` is in seconds."""
+        opened = self._native.open_session(name or "", ragged, expected_writers, ttl)
+        return Session(self._native, opened)
+
+    def sessions(self) -> list[dict[str, Any]]:
+        return _records(self._native.sessions())
+
+    def quantize(
+        self,
+        model: Any,
+        recipe: Recipe,
+        output: PathLike | None = None,
+        **options: Unpack[QuantizeOptions],
+    ) -> Report:
+        """Quantizes a PyTorch module, a dict of tensors or a checkpoint's path, leaving it as it is.
+
+        An `output` that ends in .safetensors gets the raw format, and a folder compressed-tensors.
+        With none, the result is the report's `artifact`.
+        """
+        return Run(self._native, None, recipe, output, **options).on(model)
+
+    def dequantize(
+        self,
+        source: PathLike | Artifact,
+        output: PathLike | None = None,
+        *,
+        dtype: Any = None,
+        progress: bool | Progress | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, Tensor]:
+        """Restores a raw artifact's floats. They are returned, unless written to `output`."""
+        return dequantize(self._native, source, output, dtype, progress, timeout)
+
+    def clip(
+        self, weight: Any, nnue: Mapping[str, Any], virtual_weight: Any = None, layer: str = "layer"
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Clamps an NNUE layer's weight to what quantizing can hold. Also returns the figures."""
+        given = [as_tensor(x, layer) for x in (weight, virtual_weight) if x is not None]
+        raw = [(tensor.dtype, tensor.shape, tensor.data) for tensor in given]
+        (dtype, shape, data), figures = self._native.clip(layer, json.dumps(nnue), raw)
+        return Tensor(dtype, tuple(shape), data), json.loads(figures)
+
+    def info(self) -> dict[str, Any]:
+        return dict(json.loads(self._native.info()))
+
+
+def connect(
+    address: str | None = None,
+    *,
+    connect_timeout: float = 10,
+    retry_for: float = 120,
+    store: str | None = None,
+    backend: Literal["auto", "cpu", "cuda"] | None = None,
+    memory_budget: int | None = None,
+) -> Client:
+    """Connects to the server at "HOST:PORT", or with no address, starts one in this process.
+
+    Calls ride out outages of up to `retry_for` seconds. The other options are for an embedded
+    server, and mean what quantd's flags do.
+    """
+    embedded = (store, backend, memory_budget)
+    return Client(_native.Client(address, connect_timeout, retry_for, *embedded))

@@ -1,0 +1,62 @@
+"""The result of quantizing."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from quantd import _native
+from quantd._tensors import Tensor
+from quantd.errors import StateError
+
+if TYPE_CHECKING:
+    import torch
+
+    from quantd._torch.emulate import Emulation
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A quantized model in memory, as the `raw` format would hold it."""
+
+    tensors: dict[str, Tensor]
+    encodings: list[dict[str, Any]]  # The fields of `quantd.v1.Encoding`.
+
+
+@dataclass
+class Report:
+    """What each layer lost. `str()` gives a table; `data` has the fields of `quantd.v1.Report`."""
+
+    data: dict[str, Any]
+    artifact: Artifact | None = None  # Only if no output was named.
+    # Runs the same quantization on a model, into memory. Returns it, and its dequantized tensors.
+    replay: Callable[[Any], tuple[Artifact, dict[str, Tensor]]] | None = field(
+        default=None, repr=False, compare=False
+    )
+
+    @property
+    def layers(self) -> dict[str, dict[str, Any]]:
+        return {layer["name"]: layer for layer in self.data["layers"]}
+
+    @property
+    def totals(self) -> dict[str, Any]:
+        totals: dict[str, Any] = self.data["totals"]
+        return totals
+
+    def emulate(self, model: torch.nn.Module) -> Emulation:
+        """Makes the float model that was quantized compute as the result does, until `undo()`.
+
+        The returned object is also a context manager.
+        """
+        from quantd._torch.emulate import Emulation
+
+        if self.replay is None:
+            raise StateError("this report is not of a run in this process; quantize the model")
+        return Emulation(model, *self.replay(model))
+
+    def __str__(self) -> str:
+        return _native.report_text(json.dumps(self.data))
+
+    __repr__ = __str__

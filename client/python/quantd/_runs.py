@@ -1,0 +1,135 @@
+"""Quantizing and dequantizing whole models."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from quantd import _native
+from quantd._progress import Progress, progress_bar
+from quantd._report import Artifact, Report
+from quantd._tensors import LazyTensor, Tensor, as_tensor, type_code
+from quantd.errors import InvalidInputError
+
+PathLike = str | os.PathLike[str]
+Recipe = PathLike | Mapping[str, Any]  # A preset, a JSON file, or what that would hold.
+
+
+def _native_model(source: Any) -> _native.Model:
+    if isinstance(source, str | os.PathLike):
+        return _native.Model.open(os.fspath(source))
+    model = _native.Model()
+    if isinstance(source, Artifact):
+        model.set_encodings([json.dumps(encoding) for encoding in source.encodings])
+        source = source.tensors
+    if not isinstance(source, Mapping):
+        raise InvalidInputError(
+            f"the model is a {type(source).__name__}; give a path, a dict of tensors or a module"
+        )
+    for name, value in source.items():
+        lazy = value if isinstance(value, LazyTensor) else _deferred(name, value)
+
+        def load(name: str = name, lazy: LazyTensor = lazy) -> _native.RawTensor:
+            tensor = as_tensor(lazy.load(), f'tensor "{name}"')
+            return tensor.dtype, tensor.shape, tensor.data
+
+        model.add(name, type_code(lazy.dtype), list(lazy.shape), load)
+    return model
+
+
+def _deferred(name: str, array: Any) -> LazyTensor:
+    # What is on a GPU stays there until its turn.
+    if not getattr(array, "is_cuda", False):
+        array = as_tensor(array, f'tensor "{name}"')
+    return LazyTensor(array.dtype, array.shape, lambda: array)
+
+
+def _tensors_of(result: _native.Result) -> dict[str, Tensor]:
+    return {name: Tensor(dtype, tuple(shape), data) for name, (dtype, shape, data) in result.tensors}
+
+
+def dequantize(
+    client: _native.Client,
+    source: PathLike | Artifact,
+    output: PathLike | None,
+    dtype: Any,
+    progress: bool | Progress | None,
+    timeout: float | None,
+) -> dict[str, Tensor]:
+    target = None if output is None else os.fspath(output)
+    code = None if dtype is None else type_code(dtype)
+    with progress_bar("dequantizing", progress) as bar:
+        return _tensors_of(client.dequantize(_native_model(source), target, code, bar, timeout))
+
+
+@dataclass(frozen=True)
+class Run:
+    """One quantization, with all but its model."""
+
+    client: _native.Client
+    session: _native.Session | None
+    recipe: Recipe
+    output: PathLike | None = None  # None keeps the result in the report.
+    format: str | None = None  # "raw" or "compressed-tensors"; by default, as the output's name says.
+    group_size: int | None = None
+    units: Sequence[Mapping[str, Any]] | None = None  # Default: the session's.
+    assets: PathLike | None = None  # The folder with config.json and the tokenizer's files.
+    dry_run: bool = False
+    wait: float = 30  # For unfinished writers, in seconds.
+    allow_partial: bool = False
+    progress: bool | Progress | None = None
+    timeout: float | None = None
+
+    def stored_units(self) -> list[dict[str, Any]]:
+        """The units that the run would use."""
+        if self.units is not None:
+            return [dict(unit) for unit in self.units]
+        return [] if self.session is None else list(json.loads(self.session.units()))
+
+    def on(self, model: Any) -> Report:
+        """Runs on a path, a dict of tensors, or a PyTorch module."""
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(model, torch.nn.Module):
+            from quantd._torch.export import quantize_module
+
+            report = quantize_module(self, model)
+        else:
+            report = self.on_tensors(model)
+        report.replay = self._replay
+        return report
+
+    def on_tensors(self, source: PathLike | Mapping[str, Any]) -> Report:
+        """Runs on a path, or on a dict of arrays and LazyTensors."""
+        inline = isinstance(self.recipe, Mapping)
+        options = _native.QuantizeOptions()
+        options.recipe = json.dumps(self.recipe) if inline else os.fspath(self.recipe)  # type: ignore[arg-type]
+        options.recipe_is_json = inline
+        options.output = None if self.output is None else os.fspath(self.output)
+        options.format = self.format or ""
+        options.assets = None if self.assets is None else os.fspath(self.assets)
+        options.group_size = self.group_size
+        options.units = None if self.units is None else json.dumps({"units": list(self.units)})
+        options.dry_run = self.dry_run
+        options.wait = self.wait
+        options.allow_partial = self.allow_partial
+        with progress_bar("quantizing", self.progress) as bar:
+            model = _native_model(source)
+            result = self.client.quantize(self.session, model, options, bar, self.timeout)
+        in_memory = self.output is None and not self.dry_run
+        artifact = Artifact(_tensors_of(result), json.loads(result.encodings)) if in_memory else None
+        return Report(json.loads(result.report), artifact)
+
+    def resolved_format(self) -> str:
+        """The format, with the default filled in."""
+        return _native.format_of(os.fspath(self.output or ""), self.format or "")
+
+    def _replay(self, model: Any) -> tuple[Artifact, dict[str, Tensor]]:
+        again = replace(self, output=None, format=self.resolved_format(), dry_run=False)
+        artifact = again.on(model).artifact
+        if artifact is None:
+            raise InvalidInputError("a sharded model cannot be emulated; load it in one process")
+        return artifact, dequantize(self.client, artifact, None, None, self.progress, self.timeout)

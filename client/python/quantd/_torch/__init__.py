@@ -1,0 +1,1 @@
+"""PyTorch support. Nothing here is imported until a model is passed in."""

@@ -1,0 +1,47 @@
+"""The exceptions that quantd raises."""
+
+
+class QuantdError(Exception):
+    """The base of them all. `code` is the gRPC status, such as "NOT_FOUND"."""
+
+    def __init__(self, message: str, code: str = "UNKNOWN") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class InvalidInputError(QuantdError, ValueError):
+    """A tensor, option or file is wrong."""
+
+    def __init__(self, message: str, code: str = "INVALID_ARGUMENT") -> None:
+        super().__init__(message, code)
+
+
+class NotFoundError(QuantdError, LookupError):
+    """There is no such session, writer, statistics or file."""
+
+
+class StateError(QuantdError, RuntimeError):
+    """The state of the session, the server or this process does not allow it."""
+
+    def __init__(self, message: str, code: str = "FAILED_PRECONDITION") -> None:
+        super().__init__(message, code)
+
+
+class UnavailableError(QuantdError, ConnectionError):
+    """The service did not answer in time. Trying again later may help."""
+
+
+_BY_CODE: dict[str, type[QuantdError]] = {
+    "INVALID_ARGUMENT": InvalidInputError,
+    "NOT_FOUND": NotFoundError,
+    "ABORTED": StateError,
+    "ALREADY_EXISTS": StateError,
+    "FAILED_PRECONDITION": StateError,
+    "RESOURCE_EXHAUSTED": StateError,
+    "DEADLINE_EXCEEDED": UnavailableError,
+    "UNAVAILABLE": UnavailableError,
+}
+
+
+def from_status(code: str, message: str) -> QuantdError:
+    return _BY_CODE.get(code, QuantdError)(message, code)

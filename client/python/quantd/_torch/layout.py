@@ -6,10 +6,19 @@ Sessions and artifacts use the checkpoint's names. A model's own may differ, thr
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from quantd.errors import InvalidInputError
+
+_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,4 +62,130 @@ class Layout:
     layers: dict[str, Layer]  # Also those whose weight is tied to another's, as a head may be.
 
     def __init__(self, model: torch.nn.Module) -> None:
-        raise NotImplementedError
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidInputError(
+                f"the model is a {type(model).__name__}; give a torch.nn.Module"
+            )
+        self.root = _unwrapped(model)
+        own = list(_own_slots(self.root, ""))
+        unsaved = _duplicates(self.root, own)
+        unsaved.update(getattr(self.root, "_keys_to_ignore_on_save", None) or ())
+        self.slots = {}
+        self.layers = {}
+        for own_name, slots in _as_saved(self.root, own).items():
+            for slot in slots:
+                if own_name not in unsaved:
+                    self.slots[slot.name] = slot
+                if layer := _layer_of(slot):
+                    self.layers[layer.name] = layer
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    if "_fsdp_wrapped_module" in module._modules:
+        raise InvalidInputError(
+            "FullyShardedDataParallel flattens the model's weights; shard it with fully_shard "
+            "(FSDP2), or quantize a saved checkpoint"
+        )
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return _unwrapped(module.module)
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+        if name in module._modules:
+            return _unwrapped(module._modules[name])
+    return module
+
+
+def _own_slots(module: torch.nn.Module, prefix: str) -> Iterator[Slot]:
+    """The tensors of `state_dict()`, which is not called because its hooks may communicate."""
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield Slot(prefix + name, module, name)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _own_slots(_unwrapped(child), f"{prefix}{name}.")
+
+
+def _duplicates(root: torch.nn.Module, own: list[Slot]) -> set[str]:
+    """All names of each tied tensor but one: the first that the model does not declare a copy."""
+    copies = list(getattr(root, "all_tied_weights_keys", None) or ())
+    copies += getattr(root, "_tied_weights_keys", None) or ()
+    names: dict[int, list[str]] = {}
+    for slot in own:
+        names.setdefault(id(slot.whole), []).append(slot.name)
+    duplicates: set[str] = set()
+    for tied in names.values():
+        if len(tied) > 1:
+            tied.sort(key=lambda name: any(re.search(copy, name) for copy in copies))
+            duplicates.update(tied[1:])
+    return duplicates
+
+
+def _layer_of(slot: Slot) -> Layer | None:
+    if slot.name.rpartition(".")[2] != "weight":
+        return None
+    name = slot.name.removesuffix("weight").removesuffix(".")
+    if slot.expert is not None:
+        return Layer(name, slot, "expert") if slot.whole.dim() == 3 else None
+    if slot.attribute != "weight":
+        return None
+    if isinstance(slot.module, torch.nn.Linear):
+        return Layer(name, slot, "linear")
+    if isinstance(slot.module, _CONVOLUTIONS):
+        return Layer(name, slot, "convolution")
+    # A model that has a Conv1D has imported it.
+    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
+    return Layer(name, slot, "transposed") if isinstance(slot.module, conv1d) else None
+
+
+class _ViewsForCopies(TorchDispatchMode):  # type: ignore[misc]
+    """Keeps a part of a tensor a view of it, so that its strides tell which part it is."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.clone.default:
+            return torch.ops.aten.alias(args[0])
+        return op(*args, **(kwargs or {}))
+
+
+def _as_saved(root: torch.nn.Module, own: list[Slot]) -> dict[str, list[Slot]]:
+    """What save_pretrained makes of each tensor, found by converting tensors that hold no values."""
+    loading = sys.modules.get("transformers.core_model_loading")
+    if loading is None or not isinstance(root, sys.modules["transformers"].PreTrainedModel):
+        return {slot.name: [slot] for slot in own}
+    blanks = {slot.name: torch.empty(slot.whole.shape, device="meta") for slot in own}
+    sources = {blanks[slot.name].untyped_storage()._cdata: slot for slot in own}
+    with _ViewsForCopies():
+        converted = loading.revert_weight_conversion(root, dict(blanks))
+    parts: dict[str, list[Slot]] = {slot.name: [] for slot in own}
+    for name, view in converted.items():
+        source = sources.get(view.untyped_storage()._cdata)
+        if source and (part := _part(replace(source, name=name), blanks[source.name], view)):
+            parts[source.name].append(part)
+    rearranged = [
+        slot
+        for slot in own
+        if sum(part.of(blanks[slot.name]).numel() for part in parts[slot.name])
+        != blanks[slot.name].numel()
+    ]
+    if rearranged:
+        warnings.warn(
+            f"save_pretrained would transpose, permute or merge {len(rearranged)} tensors, such as "
+            f'"{rearranged[0].name}". They keep the names and shapes that they have in the model; '
+            "for the original ones, quantize a saved checkpoint",
+            stacklevel=2,
+        )
+    return parts | {slot.name: [slot] for slot in rearranged}
+
+
+def _part(slot: Slot, whole: torch.Tensor, view: torch.Tensor) -> Slot | None:
+    """The slot that `view` is of the dense `whole`, if it is one."""
+    if not view.is_contiguous():
+        return None
+    offset = view.storage_offset()
+    if view.dim() == whole.dim() - 1 and whole.numel():
+        expert, offset = divmod(offset, whole.stride(0))
+        slot, whole = replace(slot, expert=expert), whole[expert]
+    if view.shape == whole.shape:
+        return slot
+    if view.dim() != whole.dim() or view.shape[1:] != whole.shape[1:]:
+        return None
+    first = offset // whole.stride(0)
+    return replace(slot, rows=slice(first, first + len(view)))

@@ -1,0 +1,100 @@
+"""Observes modules' inputs, without their padding, and each only once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+
+from quantd._torch.layout import Layer
+from quantd._torch.padding import Masks, Padding
+from quantd._torch.reduction import Reducer
+from quantd._torch.shares import Share, Shares
+
+
+@dataclass
+class _Input:
+    tensor: torch.Tensor  # Kept so that no other tensor takes its address.
+    identity: Hashable
+    share: Share
+    group: list[str]  # The layers whose statistics it goes to.
+    readers: set[str]  # Those that have read it.
+    held: torch.Tensor | None  # Its rows, while more layers may join the group.
+
+
+def _rows(batch: torch.Tensor, padding: Padding | None) -> torch.Tensor:
+    if padding is not None:
+        batch = padding.remove(batch)
+    return batch[None] if batch.ndim == 1 else batch.flatten(0, -2)
+
+
+class Inputs:
+    """Layers that read one tensor in a row when they are first called, as q, k and v do, become
+    a group with one set of statistics. From then on the first of them to read it observes it.
+    """
+
+    def __init__(self, reducer: Reducer, masks: Masks, shares: Shares, aliases: bool) -> None:
+        self.unmasked: set[str] = set()
+        self.diverged: set[str] = set()
+        self._reducer = reducer
+        self._masks = masks
+        self._shares = shares
+        self._aliases = aliases
+        self._groups: dict[str, list[str]] = {}
+        self._last: _Input | None = None
+
+    def add(self, layer: Layer, given: torch.Tensor) -> None:
+        name, weight = layer.name, layer.weight.whole
+        padding = self._masks.padding(given)
+        batch = given.detach()
+        if batch.is_nested:
+            batch, padding = torch.cat(batch.unbind()), None
+        axis = 1 - weight.ndim if layer.kind == "convolution" else -1
+        input_axis = 0 if layer.kind == "transposed" else 1
+        batch, share = self._shares.local(name, batch, axis, weight, input_axis)
+        if axis != -1:
+            batch = batch.movedim(axis, -1)
+        if padding is not None and (axis < -2 or not padding.fits(batch.shape)):
+            if axis >= -2 and not padding.is_pooled(batch.shape):
+                self.unmasked.add(name)
+            padding = None
+
+        version = None if batch.is_inference() else batch._version
+        identity = (batch.data_ptr(), batch.shape, batch.stride(), batch.dtype, version, share)
+        last, group = self._last, self._groups.get(name)
+        if last is not None and last.identity == identity and name not in last.readers:
+            # Under inference_mode only the values show whether it was overwritten meanwhile.
+            if (
+                group is None
+                and last.held is not None
+                and (
+                    version is not None
+                    or torch.allclose(last.held, _rows(batch, padding), 0, 0, equal_nan=True)
+                )
+            ):
+                group = self._groups[name] = last.group
+                group.append(name)
+            if group is last.group:
+                last.readers.add(name)
+                return
+
+        self.release()
+        rows, held = _rows(batch, padding), None
+        if group is None:
+            group = self._groups[name] = [name]
+            # Empty tensors all look alike.
+            held = rows.clone() if self._aliases and batch.numel() else None
+        if held is None:
+            self._reducer.add(tuple(group), rows, share)
+        self._last = _Input(batch, identity, share, group, {name}, held)
+
+    def release(self) -> None:
+        """No more layers will read the last input."""
+        last, self._last = self._last, None
+        if last is None:
+            return
+        if last.held is not None:
+            self._reducer.add(tuple(last.group), last.held, last.share)
+        if len(last.readers) != len(last.group):
+            self.diverged.update(last.group)

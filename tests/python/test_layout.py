@@ -1,11 +1,10 @@
 import models
 import pytest
+import quantd
 import torch
+from quantd._torch.layout import Layout
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-
-import quantd
-from quantd._torch.layout import Layout
 
 
 def assert_matches_saved(model, folder):

@@ -66,7 +66,7 @@ class Layout:
             raise InvalidInputError(
                 f"the model is a {type(model).__name__}; give a torch.nn.Module"
             )
-        self.root = _unwrapped(model)
+        self.root = unwrapped(model)
         own = list(_own_slots(self.root, ""))
         unsaved = _duplicates(self.root, own)
         unsaved.update(getattr(self.root, "_keys_to_ignore_on_save", None) or ())
@@ -80,17 +80,17 @@ class Layout:
                     self.layers[layer.name] = layer
 
 
-def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     if "_fsdp_wrapped_module" in module._modules:
         raise InvalidInputError(
             "FullyShardedDataParallel flattens the model's weights; shard it with fully_shard "
             "(FSDP2), or quantize a saved checkpoint"
         )
     if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        return _unwrapped(module.module)
+        return unwrapped(module.module)
     for name in ("_orig_mod", "_checkpoint_wrapped_module"):
         if name in module._modules:
-            return _unwrapped(module._modules[name])
+            return unwrapped(module._modules[name])
     return module
 
 
@@ -101,7 +101,7 @@ def _own_slots(module: torch.nn.Module, prefix: str) -> Iterator[Slot]:
             yield Slot(prefix + name, module, name)
     for name, child in module._modules.items():
         if child is not None:
-            yield from _own_slots(_unwrapped(child), f"{prefix}{name}.")
+            yield from _own_slots(unwrapped(child), f"{prefix}{name}.")
 
 
 def _duplicates(root: torch.nn.Module, own: list[Slot]) -> set[str]:
@@ -146,7 +146,7 @@ class _ViewsForCopies(TorchDispatchMode):  # type: ignore[misc]
 
 
 def _as_saved(root: torch.nn.Module, own: list[Slot]) -> dict[str, list[Slot]]:
-    """What save_pretrained makes of each tensor, found by converting tensors that hold no values."""
+    """What save_pretrained makes of each tensor, found by converting ones with no values."""
     loading = sys.modules.get("transformers.core_model_loading")
     if loading is None or not isinstance(root, sys.modules["transformers"].PreTrainedModel):
         return {slot.name: [slot] for slot in own}

@@ -1,0 +1,138 @@
+"""Reading a model that is sharded over the ranks of the default process group.
+
+Only rank 0 knows which tensor is needed next, so it broadcasts orders: a tensor's name, which all
+ranks then gather, or the outcome, which is the last.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from quantd._report import Report
+from quantd._torch.layout import Layout, Slot
+from quantd.errors import InvalidInputError, QuantdError, StateError
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """Drops the gathered copies that FSDP2 keeps after a forward pass, as `state_dict` does.
+
+    They may be of a narrower type than the parameters, and hide that the model is sharded.
+    """
+    for module in model.modules():
+        if any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__):
+            module.reshard()
+
+
+def is_sharded(layout: Layout) -> bool:
+    return any(_is_dtensor(slot.whole) for slot in layout.slots.values())
+
+
+def collectively(
+    layout: Layout, work: Callable[[Callable[[Slot], torch.Tensor]], Report]
+) -> Report:
+    """Runs `work` on rank 0, giving it a reader of whole tensors. Every rank gets its outcome.
+
+    An artifact in memory stays on rank 0.
+    """
+    _check_same_tensors(layout)
+    if dist.get_rank() != 0:
+        return _follow(layout)
+    leader = _Leader()
+    try:
+        report = work(leader.read)
+    except BaseException as error:
+        leader.finish(_portable(error))
+        raise
+    leader.finish(Report(report.data))
+    return report
+
+
+class _Leader:
+    def __init__(self) -> None:
+        # A cancelled run may return while its thread is still gathering.
+        self._lock = threading.Lock()
+        self._finished = False
+        # The current GPU is a property of the thread, and NCCL's broadcasts use it.
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        # The last experts' parameters, which would otherwise be gathered once for each expert.
+        self._experts: torch.nn.Module | None = None
+        self._kept: dict[str, torch.Tensor] = {}
+
+    def read(self, slot: Slot) -> torch.Tensor:
+        with self._lock, nullcontext() if self._gpu is None else torch.cuda.device(self._gpu):
+            if self._finished:
+                raise StateError(f'tensor "{slot.name}" was asked for after the run had ended')
+            if slot.expert is None:
+                return slot.of(self._whole(slot))
+            if slot.module is not self._experts:
+                self._experts, self._kept = slot.module, {}
+            if slot.attribute not in self._kept:
+                self._kept[slot.attribute] = self._whole(slot)
+            return slot.of(self._kept[slot.attribute])
+
+    def finish(self, outcome: Report | BaseException) -> None:
+        with self._lock:
+            self._finished = True
+            _broadcast(outcome)
+
+    def _whole(self, slot: Slot) -> torch.Tensor:
+        if not _is_dtensor(slot.whole):
+            return slot.whole.detach()
+        _broadcast(slot.name)
+        return _gather(slot).cpu()
+
+
+def _follow(layout: Layout) -> Report:
+    while isinstance(order := _broadcast(None), str):
+        _gather(layout.slots[order])
+    if isinstance(order, Report):
+        return order
+    raise order
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def _gather(slot: Slot) -> torch.Tensor:
+    shard = slot.whole.detach()
+    # FSDP2 may have offloaded it to the CPU, where the mesh cannot gather.
+    return shard.to(shard.device_mesh.device_type).full_tensor()
+
+
+def _broadcast(order: object) -> Any:
+    box = [order]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+def _check_same_tensors(layout: Layout) -> None:
+    listing = [
+        (name, tuple(slot.whole.shape), _is_dtensor(slot.whole))
+        for name, slot in sorted(layout.slots.items())
+    ]
+    digests: list[bytes | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(digests, hashlib.sha256(repr(listing).encode()).digest())
+    for rank, digest in enumerate(digests):
+        if digest != digests[0]:
+            raise InvalidInputError(
+                f"ranks 0 and {rank} hold different tensors, as stages of a pipeline do; "
+                "save the whole model, and quantize the checkpoint's folder"
+            )
+
+
+def _portable(error: BaseException) -> BaseException:
+    """The error, or its words if other ranks could not unpickle it."""
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return QuantdError(f"rank 0 failed with {type(error).__name__}: {error}")
+    return error

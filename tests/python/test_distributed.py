@@ -1,0 +1,129 @@
+"""Two ranks under torchrun, against a server in its own process."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import quantd
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("compressed_tensors")
+
+import distributed_worker as worker  # noqa: E402
+from checkpoints import check_vllm_rules, distance, files, load, logits, tensors  # noqa: E402
+from models import batches, tiny  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    log = folder / "log"
+    program = shutil.which("quantd")
+    assert program, "quantd is not on the PATH"
+    command = [program, "--listen", "127.0.0.1:0", "--store", f"sqlite:{folder}/db"]
+    with log.open("w") as errors, subprocess.Popen(command, stderr=errors) as process:
+        try:
+            while True:
+                events = map(json.loads, log.read_text().split("\n")[:-1])
+                if serving := [event for event in events if event["event"] == "serving"]:
+                    break
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.01)
+            yield serving[0]["address"]
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def ranks(address, tmp_path_factory):
+    """The folder that the two ranks wrote to."""
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [worker.__file__, address, folder]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, env=environment) as process:
+        try:
+            assert process.wait(timeout=600) == 0
+        finally:
+            process.terminate()  # Not kill, which would leave the ranks behind.
+    return folder
+
+
+@pytest.fixture(scope="module")
+def alone(address, tmp_path_factory):
+    """The checkpoint of one process that saw all the batches."""
+    folder, model = tmp_path_factory.mktemp("alone"), tiny("llama")
+    # As many as a rank has, since sums depend on how they are split.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        session = quantd.connect(address).session()
+        worker.calibrate(session, model, batches(worker.BATCHES))
+    finally:
+        torch.set_num_threads(threads)
+    session.quantize(model, worker.RECIPE, output=folder)
+    return folder
+
+
+@pytest.fixture
+def seen(ranks):
+    return [json.loads((ranks / f"rank{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_ranks_with_half_of_the_batches_write_the_same_bytes(ranks, alone, kind):
+    assert files(ranks / kind) == files(alone)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "tp"])
+def test_every_row_counts_once(address, ranks, kind):
+    rows = sum(int(batch["attention_mask"].sum()) for batch in batches(worker.BATCHES))
+    session = quantd.connect(address).session(kind)
+    layers = check_vllm_rules(ranks / kind)
+    assert len(layers) == 14
+    for layer in layers:
+        width = 256 if layer.endswith("down_proj") else 128
+        assert session.statistics(layer).rows.tolist() == [rows] * width, layer
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "tp"])
+def test_a_sharded_export_loads_and_every_rank_has_its_report(ranks, seen, kind):
+    assert distance(logits(load(ranks / kind)), logits(tiny("llama"))) < 0.1
+    assert seen[0][kind] == seen[1][kind]
+    assert len(seen[1][kind]["layers"]) == 14
+
+
+def test_tensor_parallel_scales_differ_only_by_the_order_of_sums(ranks, alone):
+    got, want = tensors(ranks / "tp"), tensors(alone)
+    assert got.keys() == want.keys()
+    for name in want:
+        if want[name].is_floating_point():
+            torch.testing.assert_close(got[name], want[name], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("tp-w4a16", "llama"), ("fsdp-moe", "moe")])
+def test_gathered_weights_are_the_whole_models(client, ranks, tmp_path, kind, name):
+    client.quantize(tiny(name), "w4a16", output=tmp_path)
+    assert files(ranks / kind) == files(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("when", "words"),
+    [
+        ("before", "96"),
+        ("midway", "layers.1.mlp.down_proj"),
+        ("stages", "different tensors"),
+        ("emulate", "sharded model cannot be emulated"),
+    ],
+)
+def test_every_rank_raises_the_same_error(ranks, seen, when, words):
+    assert seen[0][when] == seen[1][when]
+    kind, code, message = seen[1][when]
+    assert (kind, code) == ("InvalidInputError", "INVALID_ARGUMENT")
+    assert words in message
+    assert not list(ranks.glob("no/*"))

@@ -5,6 +5,7 @@ import torch
 from quantd._torch.layout import Layout
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from transformers.core_model_loading import Transpose, WeightConverter
 
 
 def assert_matches_saved(model, folder):
@@ -52,3 +53,11 @@ def test_wrappers_leave_the_names_alone():
 def test_only_a_module_has_a_layout():
     with pytest.raises(quantd.InvalidInputError, match="is a dict"):
         Layout({})
+
+
+def test_a_tensor_that_saving_would_transpose_keeps_its_name():
+    model = models.tiny("llama")
+    own = list(Layout(model).slots)
+    model._weight_conversions = [WeightConverter("mlp.flipped", "mlp.up_proj", [Transpose()])]
+    with pytest.warns(UserWarning, match='2 tensors, such as "model.layers.0.mlp.up_proj.weight"'):
+        assert list(Layout(model).slots) == own

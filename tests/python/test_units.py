@@ -108,11 +108,10 @@ def test_units_of_each_architecture(name, dtype):
         assert summary(units, f"{prefix}.{block}.") == expected
 
 
-@pytest.mark.parametrize("name", models.NAMES)
-def test_folding_keeps_the_outputs(name, client, session):
+def error_after_folding(name, units, client, session):
+    """Of the logits, relatively, after smoothing with uneven input ranges."""
     model = models.tiny(name)
     layout = Layout(model)
-    units = units_of(model)
     session.set_units(units)
     generator = torch.Generator().manual_seed(0)
     with session.writer() as writer:
@@ -127,7 +126,7 @@ def test_folding_keeps_the_outputs(name, client, session):
 
     for unit in units:
         last = unit["consumers"][-1]["layer"]
-        if f"{last}.input_scale" in artifact.tensors:
+        if last.startswith(BLOCKS[name][0]):
             folded = bool((artifact.tensors[f"{last}.input_scale"].torch() == 1).all())
             assert folded == ("producer" in unit), last
     batch = models.batches(1, seed=1)[0]
@@ -135,7 +134,18 @@ def test_folding_keeps_the_outputs(name, client, session):
         before = model(**batch).logits
         for key, slot in layout.slots.items():
             slot.of(slot.whole).copy_(restored[key].torch())
-        assert (model(**batch).logits - before).norm() < 3e-4 * before.norm()
+        return float((model(**batch).logits - before).norm() / before.norm())
+
+
+@pytest.mark.parametrize("name", models.NAMES)
+def test_folding_keeps_the_outputs(name, client, session):
+    assert error_after_folding(name, units_of(models.tiny(name)), client, session) < 3e-4
+
+
+def test_a_wrong_fold_would_show(client, session):
+    units = units_of(models.tiny("llama"))
+    units[3]["producer"]["layer"] = "model.layers.0.mlp.gate_proj"
+    assert error_after_folding("llama", units, client, session) > 3e-2
 
 
 @pytest.mark.parametrize(
@@ -322,3 +332,10 @@ def test_every_rank_of_a_sharded_model_finds_the_same_units(tmp_path):
     expected = {name: units_of(models.tiny(name)) for name in ("moe", "llama")}
     for rank in range(2):
         assert json.loads((tmp_path / f"{rank}.json").read_text()) == expected
+
+
+def test_a_model_set_up_for_flash_attention_is_checked_without_it():
+    model = models.tiny("llama").bfloat16()
+    model.config._attn_implementation_internal = "flash_attention_2"
+    assert summary(units_of(model), "model.layers.0.") == LLAMA
+    assert model.config._attn_implementation == "flash_attention_2"

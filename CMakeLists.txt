@@ -3,6 +3,7 @@ project(quantd VERSION 0.1.0 DESCRIPTION "Quantization as a service" LANGUAGES C
 
 option(QUANTD_TESTS "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
 option(QUANTD_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(QUANTD_PYTHON "Build the Python module, with the nanobind of Python_EXECUTABLE" OFF)
 option(QUANTD_WERROR "Treat compiler warnings as errors" OFF)
 set(QUANTD_SANITIZE "" CACHE STRING "The value of -fsanitize=, if any")
 

@@ -1,6 +1,7 @@
 quantd_library(quantd_client
   client.cc connection.cc memory_sink.cc model_runs.cc outbox.cc recipe.cc resolve.cc rewrite.cc
   tensor_calls.cc writer.cc
+  formats/compressed_tensors.cc formats/ct_scheme.cc formats/output_folder.cc
   formats/checkpoint.cc formats/files.cc formats/json.cc formats/raw.cc formats/safetensors.cc)
 add_library(quantd::client ALIAS quantd_client)
 set_target_properties(quantd_client PROPERTIES EXPORT_NAME client)
@@ -15,3 +16,7 @@ quantd_program(quantctl cli/commands.cc cli/display.cc cli/main.cc cli/session_c
 target_link_libraries(quantctl PRIVATE quantd_client quantd_server quantd_gpu CLI11::CLI11 PkgConfig::RE2
                                        nlohmann_json::nlohmann_json)
 install(TARGETS quantctl)
+
+if(QUANTD_PYTHON OR SKBUILD)
+  add_subdirectory(python)
+endif()

@@ -121,19 +121,20 @@ void FinishReport(v1::Report& report) {
 
 absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
                                          const v1::SessionRef* session, const Model& model,
-                                         const v1::Recipe& recipe,
-                                         const std::vector<v1::Unit>& units, ModelSink& output,
-                                         const QuantizeOptions& options) {
+                                         v1::Recipe recipe, std::vector<v1::Unit> units,
+                                         ModelSink& output, const QuantizeOptions& options) {
   if (!model.encodings.empty()) {
     return Invalid(
         "the model is quantized already (%s is); start from the original, or dequantize it",
         wire::TensorLabel(model.encodings[0].tensor()));
   }
   ASSIGN_OR_RETURN(const Layers layers, LayersOf(model));
+  RETURN_IF_ERROR(output.Adapt(model, recipe, units));
   CheckedCalls checked;
   ASSIGN_OR_RETURN(checked.calls, Resolve(recipe, layers, units));
   Rewrite rewrite(model);
   RETURN_IF_ERROR(CheckCalls(connection, session, options, checked, rewrite));
+  RETURN_IF_ERROR(output.Check({rewrite.Result(), checked.encodings, model.metadata}));
 
   v1::Report& report = checked.report;
   ListUnquantized(model, checked.encodings, rewrite, report);

@@ -8,9 +8,8 @@ namespace quantd::client {
 // `session` is null to run without one.
 absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
                                          const v1::SessionRef* session, const Model& model,
-                                         const v1::Recipe& recipe,
-                                         const std::vector<v1::Unit>& units, ModelSink& output,
-                                         const QuantizeOptions& options);
+                                         v1::Recipe recipe, std::vector<v1::Unit> units,
+                                         ModelSink& output, const QuantizeOptions& options);
 
 absl::Status DequantizeModel(const Connection& connection, const Model& model, ModelSink& output,
                              const DequantizeOptions& options);

@@ -21,7 +21,7 @@ constexpr const char* kKeepRule = R"json({
 struct PresetSource {
   const char* name;
   const char* description;
-  const char* method;
+  const char* method;  // And any other fields of its rule.
 };
 
 constexpr PresetSource kPresets[] = {
@@ -33,6 +33,27 @@ constexpr PresetSource kPresets[] = {
      R"({"per_block": {"group_size": 128, "quant_min": -8, "quant_max": 7, "pack": true}})"},
     {"lpbq", "INT4 weights in groups of 32, with 4-bit multiples of a scale per channel",
      R"({"per_block": {"group_size": 32, "scale_bits": 4, "pack": true}})"},
+    {"w8a8", "INT8 weights per channel, smoothed, with INT8 activations per token",
+     R"({"per_block": {"group_size": -1, "quant_min": -128, "quant_max": 127, "scale_type": "weight"}},
+        "transforms": [{"smooth": {"alpha": 0.5}}], "activations": {"scales": "token"})"},
+    {"w8a8-static", "As w8a8, with one calibrated scale for each input",
+     R"({"per_block": {"group_size": -1, "quant_min": -128, "quant_max": 127, "scale_type": "weight"}},
+        "transforms": [{"smooth": {"alpha": 0.5}}], "activations": {"scales": "tensor"})"},
+    {"fp8", "FP8 weights per channel, with FP8 activations per token",
+     R"({"per_block": {"group_size": -1, "format": "fp8_e4m3", "scale_type": "weight"}},
+        "activations": {"format": "fp8_e4m3", "scales": "token"})"},
+    {"fp8-static", "FP8 weights per tensor, with one calibrated scale for each input",
+     R"({"per_block": {"block_shape": [-1, -1], "format": "fp8_e4m3", "scale_type": "weight"}},
+        "activations": {"format": "fp8_e4m3", "scales": "tensor"})"},
+    {"fp8-block", "FP8 weights in tiles of 128 x 128, with FP8 activations in groups of 128",
+     R"({"per_block": {"block_shape": [128, 128], "format": "fp8_e4m3", "scale_type": "weight"}},
+        "activations": {"format": "fp8_e4m3", "scales": "group", "group_size": 128})"},
+    {"w4a16", "INT4 weights in groups of 128, with scales in the weights' type",
+     R"({"per_block": {"group_size": 128, "quant_min": -8, "quant_max": 7, "pack": true, "scale_type": "weight"}})"},
+    {"nvfp4", "FP4 weights in groups of 16, with FP8 scales",
+     R"({"per_block": {"group_size": 16, "format": "fp4_e2m1", "pack": true, "scale_type": "fp8_e4m3"}})"},
+    {"mxfp4", "FP4 weights in groups of 32, with scales that are powers of two",
+     R"({"per_block": {"group_size": 32, "format": "fp4_e2m1", "pack": true, "scale_type": "e8m0"}})"},
     {"qdq-int8", "Emulated INT8 weights per channel",
      R"({"qdq": {"exponent_bits": 0, "axis": 0, "role": "weight"}})"},
     {"qdq-fp8", "Emulated FP8 weights per tensor",

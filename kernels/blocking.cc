@@ -9,7 +9,8 @@ namespace quantd::kernels {
 
 static_assert(BlockLayout::kMaxRowAxes + 1 == kMaxRank);
 
-Blocking::Blocking(Shape shape, Shape block) : shape_(std::move(shape)), block_(std::move(block)) {
+Blocking::Blocking(Shape shape, Shape block)
+    : shape_(std::move(shape)), block_(block), given_block_(std::move(block)) {
   for (size_t axis = 0; axis < shape_.size(); ++axis) {
     const bool kept = block_[axis] == 1;
     if (block_[axis] == -1) block_[axis] = shape_[axis];

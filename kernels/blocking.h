@@ -39,6 +39,7 @@ class Blocking {
 
   const Shape& shape() const { return shape_; }
   const Shape& block() const { return block_; }  // With -1 resolved.
+  const Shape& given_block() const { return given_block_; }
   // One entry for each block. Axes that one block covers are dropped, unless
   // the block's size there was given as 1.
   const Shape& scale_shape() const { return scale_shape_; }
@@ -62,6 +63,7 @@ class Blocking {
 
   Shape shape_;
   Shape block_;
+  Shape given_block_;
   Shape scale_shape_;
 };
 

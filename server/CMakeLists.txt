@@ -1,6 +1,7 @@
 # A program that links this also links quantd_gpu, or one of its stand-ins.
 quantd_library(quantd_server
   backends.cc log.cc memory_budget.cc server.cc
+  methods/activations.cc
   methods/block_format.cc methods/dequantize.cc methods/fold.cc methods/methods.cc methods/nnue.cc
   methods/pass.cc methods/per_block.cc methods/plan.cc methods/qdq.cc methods/slabs.cc
   methods/smoother.cc methods/smoothquant.cc

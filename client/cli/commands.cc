@@ -38,16 +38,6 @@ absl::Status CheckDistinct(const Service& service, const std::string& output,
   return absl::OkStatus();
 }
 
-absl::Status CheckFormat(const QuantizeCommand& command) {
-  const bool by_name =
-      absl::EndsWithIgnoreCase(command.output, ".safetensors") || command.output.empty();
-  if (command.format == "raw" || (command.format.empty() && by_name)) return absl::OkStatus();
-  return Invalid(
-      "this version writes only the raw format; end the output %s in .safetensors, or pass "
-      "--format raw",
-      Quote(command.output));
-}
-
 absl::StatusOr<std::unique_ptr<formats::OutputFile>> CreateReport(const std::string& path) {
   if (absl::EndsWithIgnoreCase(path, ".html")) {
     return Invalid("this version writes reports only as JSON; end %s in .json", Quote(path));
@@ -165,19 +155,16 @@ absl::Status RunObserve(Service& service, ObserveCommand command) {
 
 absl::Status RunQuantize(Service& service, QuantizeCommand command) {
   if (command.output.empty() && !command.options.dry_run) return Invalid("name the output with -o");
-  RETURN_IF_ERROR(CheckFormat(command));
+  ASSIGN_OR_RETURN(const Format format, ChooseFormat(command.output, command.format));
   ASSIGN_OR_RETURN(v1::Recipe recipe, LoadRecipe(command.recipe));
   if (command.group_size) RETURN_IF_ERROR(SetGroupSize(recipe, *command.group_size));
   ASSIGN_OR_RETURN(const Model model, OpenModel(command.input));
 
   std::vector<std::string> used = model.files;
   used.insert(used.end(), {command.recipe, command.units.value_or("")});
-  std::unique_ptr<ModelSink> output = std::make_unique<MemorySink>();
-  if (!command.output.empty()) {
-    RETURN_IF_ERROR(CheckDistinct(service, command.output, used));
-    ASSIGN_OR_RETURN(output, NewSafetensorsSink(command.output));
-    used.push_back(command.output);
-  }
+  if (!command.output.empty()) RETURN_IF_ERROR(CheckDistinct(service, command.output, used));
+  ASSIGN_OR_RETURN(const auto output, NewSink(command.output, format, command.layout));
+  used.push_back(command.output);
   std::unique_ptr<formats::OutputFile> report_file;
   if (command.report) {
     RETURN_IF_ERROR(CheckDistinct(service, *command.report, used));

@@ -47,6 +47,7 @@ struct QuantizeCommand {
   std::optional<std::string> report;
   std::optional<std::string> units;
   std::optional<int64_t> group_size;
+  CompressedTensorsOptions layout;
   QuantizeOptions options;
   bool quiet = false;
 };

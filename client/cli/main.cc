@@ -139,7 +139,8 @@ class CommandLine {
     command
         .add_option("INPUT", quantize_.input, "A safetensors file, a shard index or their folder")
         ->required();
-    command.add_option("-o,--output", quantize_.output, "Where to write; optional in a dry run");
+    command.add_option("-o,--output", quantize_.output,
+                       "A .safetensors file, or a folder for compressed-tensors");
     command
         .add_option("--recipe", quantize_.recipe,
                     "A preset (see `quantctl presets`) or a JSON file")
@@ -147,7 +148,12 @@ class CommandLine {
     command.add_option("--session", quantize_.session, "The session with the statistics");
     command.add_option("--report", quantize_.report, "Write the report as JSON");
     command.add_option("--format", quantize_.format, "Default: by the output's name")
-        ->check(CLI::IsMember({"raw"}));
+        ->check(CLI::IsMember({"raw", "compressed-tensors"}));
+    command
+        .add_option("--max-shard-size", quantize_.layout.max_shard_bytes,
+                    "For compressed-tensors (default: 5GB)")
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->type_name("SIZE");
     command.add_option("--group-size", quantize_.group_size, "Replace the recipe's group size");
     command.add_option("--units", quantize_.units,
                        "A JSON file of the layers that share inputs (default: the session's)");

@@ -74,9 +74,10 @@ absl::StatusOr<Job> PlanQuantize(const v1::QuantizeRequest::Start& start,
     return Invalid("%s: the rule has no method; choose smoothquant, nnue, per_block or qdq",
                    request.Label());
   }
-  if (!start.rule().transforms().empty() && !method->takes_transforms) {
-    return Invalid("%s: %s takes no transforms; remove them, or use per_block", request.Label(),
-                   method->name);
+  if ((!start.rule().transforms().empty() || start.rule().has_activations()) &&
+      !method->takes_transforms) {
+    return Invalid("%s: %s takes no transforms or activations; remove them, or use per_block",
+                   request.Label(), method->name);
   }
   for (const v1::Consumer& target : request.targets) {
     plan.Report(target.layer()).set_method(method->name);

@@ -3,6 +3,7 @@
 
 #include "kernels/status.h"
 #include "proto/units.h"
+#include "server/methods/activations.h"
 #include "server/methods/block_format.h"
 #include "server/methods/smoother.h"
 
@@ -22,15 +23,27 @@ class PerBlockJob {
 
   absl::Status Prepare(const MethodRequest& request) {
     for (const v1::Transform& transform : request.rule.transforms()) {
-      if (!transform.has_smooth() || smoother_) {
+      if (!transform.has_smooth() || request.rule.transforms_size() > 1) {
         return Invalid("%s: the only transform is smooth, and only once; remove the others",
                        request.Label());
       }
+      if (transform.smooth().only_folded() && !request.unit.has_producer() && session_->session()) {
+        for (const v1::Consumer& target : request.targets) {
+          plan_->Report(target.layer())
+              .add_fallbacks("not smoothed: its unit has no producer to fold into");
+        }
+        continue;
+      }
       ASSIGN_OR_RETURN(smoother_, Smoother::Create(transform.smooth(), request));
     }
+    if (request.rule.has_activations()) {
+      ASSIGN_OR_RETURN(activations_, ActivationScales::Create(request));
+    }
     for (const v1::Consumer& target : request.targets) RETURN_IF_ERROR(AddLayer(target));
+    if (activations_) RETURN_IF_ERROR(activations_->CheckObserved(request));
     shares_scale_ = layers_.size() > 1 && std::ranges::all_of(layers_, [](const BlockLayer& layer) {
-                      return layer.pass.blocking.blocks() == 1;
+                      return std::ranges::all_of(layer.pass.blocking.given_block(),
+                                                 [](int64_t size) { return size == -1; });
                     });
     const bool holds = HoldsUnit();
     for (const BlockLayer& layer : layers_) {
@@ -50,6 +63,7 @@ class PerBlockJob {
     if (smoother_) {
       ASSIGN_OR_RETURN(smoothed, smoother_->Run(io));
     }
+    if (activations_) RETURN_IF_ERROR(activations_->Run(smoothed.inverse, io));
     for (size_t i = 0; i < count; ++i) {
       if (smoother_) data[i] = smoothed.weights[i].pass_data();
       if (layers_[i].observed) {
@@ -101,7 +115,9 @@ class PerBlockJob {
     BlockLayer layer{{weight, blocking, format_.grid(), format_.RuleFor(weight, blocking)}};
     RETURN_IF_ERROR(FindObserved(layer, smoother_ || target.rescaled()));
     v1::Encoding& encoding = AddOutputs(layer);
+    if (target.has_input_axis()) encoding.set_input_axis(target.input_axis());
     if (smoother_) smoother_->Describe(index, encoding);
+    if (activations_) RETURN_IF_ERROR(activations_->Add(weight, wire::InputAxis(target), encoding));
     layers_.push_back(std::move(layer));
     return absl::OkStatus();
   }
@@ -140,7 +156,8 @@ class PerBlockJob {
     v1::Encoding& encoding = plan_->AddEncoding(pass.input);
     encoding.set_format(format_.number_format());
     encoding.set_packed(pass.grid.packed);
-    encoding.mutable_block_shape()->Add(pass.blocking.block().begin(), pass.blocking.block().end());
+    encoding.mutable_block_shape()->Add(pass.blocking.given_block().begin(),
+                                        pass.blocking.given_block().end());
     encoding.set_codes_role(pass.grid.packed ? "weight_packed" : "weight");
     Shape stored = pass.input.shape;
     if (pass.grid.packed) stored.back() /= 2;
@@ -211,6 +228,7 @@ class PerBlockJob {
   Snapshot* session_;
   BlockFormat format_;
   std::optional<Smoother> smoother_;
+  std::optional<ActivationScales> activations_;
   std::vector<BlockLayer> layers_;
   bool shares_scale_ = false;
 };

@@ -76,6 +76,7 @@ absl::Status Smoother::ReadOptions(const v1::Smooth& options) {
                    Option("epsilon", options.has_epsilon(), options.epsilon(), Positive(1e-5)));
   alpha_ = static_cast<float>(alpha);
   epsilon_ = static_cast<float>(epsilon);
+  only_folded_ = options.only_folded();
   ratio_ = options.formula() == v1::SMOOTHING_FORMULA_RATIO;
   return absl::OkStatus();
 }
@@ -194,18 +195,20 @@ absl::StatusOr<Smoother::Smoothed> Smoother::Run(Exchange& io) const {
   }
 
   ASSIGN_OR_RETURN(result.activations, ObservedMagnitudes());
-  ASSIGN_OR_RETURN(const std::vector<float> factors,
-                   Factors(result.activations, std::move(weights)));
+  ASSIGN_OR_RETURN(std::vector<float> factors, Factors(result.activations, std::move(weights)));
   for (float& a : result.activations) a = std::max(a, epsilon_);
   for (const float factor : factors) result.inverse.push_back(1 / factor);
 
   std::vector<float> input_scale = result.inverse;
   if (fold_) {
     ASSIGN_OR_RETURN(const std::string refusal, fold_->Run(members, factors, io));
-    if (refusal.empty()) input_scale.assign(width_, 1);
+    if (refusal.empty() || only_folded_) input_scale.assign(width_, 1);
+    if (!refusal.empty() && only_folded_) factors = result.inverse = input_scale;
     Report([&](v1::LayerReport& report) {
       if (refusal.empty()) return report.mutable_smoothing()->set_folded_into(fold_->producer());
-      report.add_fallbacks("not folded, so input_scale must be applied: " + refusal);
+      report.add_fallbacks(
+          (only_folded_ ? "not smoothed: " : "not folded, so input_scale must be applied: ") +
+          refusal);
     });
   }
   for (size_t i = 0; i < targets_.size(); ++i) {

@@ -60,6 +60,7 @@ class Smoother {
   float alpha_ = 0;
   float epsilon_ = 0;
   bool ratio_ = false;
+  bool only_folded_ = false;
   int64_t width_ = 0;
   std::vector<Target> targets_;
   std::vector<Snapshot::Found> statistics_;  // Empty if the unit stays unsmoothed.

@@ -43,6 +43,13 @@ class ModelSink {
 
   virtual ~ModelSink() = default;
 
+  // When quantizing: fits the recipe and the units to what the format can hold.
+  virtual absl::Status Adapt(const Model& /*model*/, v1::Recipe& /*recipe*/,
+                             std::vector<v1::Unit>& /*units*/) {
+    return absl::OkStatus();
+  }
+  // When quantizing, in a dry run too: refuses what the format cannot hold.
+  virtual absl::Status Check(const Manifest& /*manifest*/) { return absl::OkStatus(); }
   virtual absl::Status Begin(const Manifest& manifest) = 0;
   // Bytes of `manifest.tensors[tensor]`. Tensors come in any order, and again
   // from their start if a call is retried.
@@ -52,7 +59,7 @@ class ModelSink {
 };
 
 // Keeps a model in memory.
-class MemorySink final : public ModelSink {
+class MemorySink : public ModelSink {
  public:
   absl::Status Begin(const Manifest& manifest) override;
   absl::Status Write(size_t tensor, int64_t offset, Bytes data) override;
@@ -72,5 +79,26 @@ class MemorySink final : public ModelSink {
 // Writes one safetensors file, with the encodings in its metadata: the `raw`
 // format. The file appears, whole, only on Commit.
 absl::StatusOr<std::unique_ptr<ModelSink>> NewSafetensorsSink(const std::string& path);
+
+struct CompressedTensorsOptions {
+  // The folder with config.json and the tokenizer's files. Default: the model's.
+  std::string assets = {};
+  int64_t max_shard_bytes = 5'000'000'000;
+};
+
+// Writes a checkpoint folder for transformers and vLLM. It appears, whole, only on
+// Commit, and replaces nothing but an empty folder or an earlier output.
+absl::StatusOr<std::unique_ptr<ModelSink>> NewCompressedTensorsSink(
+    const std::string& folder, const CompressedTensorsOptions& options = {});
+
+enum class Format : uint8_t { kRaw, kCompressedTensors };
+
+// The format of that `name`, or with none, the one that `output` suggests.
+absl::StatusOr<Format> ChooseFormat(const std::string& output, const std::string& name = "");
+// Keeps in memory, under the raw format's names, the values that `format` would store.
+std::unique_ptr<MemorySink> NewMemorySink(Format format);
+// One of the above: in memory if `output` is empty.
+absl::StatusOr<std::unique_ptr<ModelSink>> NewSink(const std::string& output, Format format,
+                                                   const CompressedTensorsOptions& options = {});
 
 }  // namespace quantd

@@ -1,0 +1,130 @@
+#include "client/python/native/bridge.h"
+
+#include <nanobind/stl/string.h>
+
+#include <future>
+
+#include "client/formats/json.h"
+#include "kernels/status.h"
+#include "kernels/text.h"
+
+namespace quantd::python {
+namespace {
+
+void CheckNotForked() {
+  static const pid_t first = getpid();
+  if (getpid() == first) return;
+  Check(
+      Unready("quantd cannot be used in a process that was forked after its first use, since its "
+              "threads and "
+              "connections are not there; start workers with the \"spawn\" method"));
+}
+
+bool OnMainThread() {
+  static const auto main_thread =
+      nb::cast<uint64_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  return PyThread_get_thread_ident() == main_thread;
+}
+
+void IntegersAsNumbers(nlohmann::ordered_json& json, const google::protobuf::Descriptor& type) {
+  using google::protobuf::FieldDescriptor;
+  if (!json.is_object()) return;  // A duration or a time.
+  for (const auto& [name, value] : json.items()) {
+    const FieldDescriptor& field = *type.FindFieldByName(name);
+    const auto convert = [&](nlohmann::ordered_json& item) {
+      if (field.cpp_type() == FieldDescriptor::CPPTYPE_INT64)
+        item = std::stoll(item.get<std::string>());
+      if (field.cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE)
+        IntegersAsNumbers(item, *field.message_type());
+    };
+    field.is_repeated() ? static_cast<void>(std::for_each(value.begin(), value.end(), convert))
+                        : convert(value);
+  }
+}
+
+}  // namespace
+
+void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  const nb::object error =
+      nb::module_::import_("quantd.errors")
+          .attr("from_status")(absl::StatusCodeToString(status.code()),
+                               IsUtf8(status.message()) ? std::string(status.message())
+                                                        : Printable(status.message()));
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+void RunBlocking(Timeout timeout, const std::function<void(const CallOptions&)>& work) {
+  CheckNotForked();
+  std::stop_source stop;
+  const CallOptions call{timeout ? absl::Now() + absl::Seconds(*timeout) : absl::InfiniteFuture(),
+                         stop.get_token()};
+  if (!OnMainThread()) {
+    const nb::gil_scoped_release released;
+    return work(call);
+  }
+  // Python runs signal handlers only on this thread, so the work needs another.
+  std::future<void> done = std::async(std::launch::async, [&] { work(call); });
+  const auto finishes_soon = [&] {
+    const nb::gil_scoped_release released;
+    return done.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
+  };
+  while (!finishes_soon()) {
+    if (PyErr_CheckSignals() == 0) continue;
+    nb::python_error interrupt;
+    stop.request_stop();
+    while (!finishes_soon()) continue;
+    throw std::move(interrupt);
+  }
+  done.get();
+}
+
+DType TypeNamed(const std::string& name) {
+  const std::optional<DType> dtype = ParseDType(name);
+  if (!dtype)
+    Check(Invalid("the type %s is unknown; use a name of safetensors, such as BF16", Quote(name)));
+  return dtype.value();
+}
+
+TensorView ViewOf(const TensorIn& tensor) {
+  const auto& [type, shape, data] = tensor;
+  return {TypeNamed(type), shape, std::as_bytes(std::span(data.data(), data.size()))};
+}
+
+BytesOut ToArray(std::vector<std::byte> bytes) {
+  bytes.reserve(1);  // An array needs an address even if it is empty.
+  auto* owned = new std::vector<std::byte>(std::move(bytes));
+  const nb::capsule owner(
+      owned, [](void* doomed) noexcept { delete static_cast<std::vector<std::byte>*>(doomed); });
+  return {owned->data(), {owned->size()}, owner};
+}
+
+TensorOut ToPython(Tensor tensor) {
+  return {DTypeName(tensor.dtype), tensor.shape, ToArray(std::move(tensor.data))};
+}
+
+TensorOut FromDlpack(const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& array) {
+  constexpr const char* kKinds[] = {"I", "U", "F", "?", "BF", "C"};  // By DLPack's codes.
+  const nb::dlpack::dtype type = array.dtype();
+  const std::string name = type == nb::dtype<bool>() ? "BOOL"
+                           : type.code < std::size(kKinds)
+                               ? kKinds[type.code] + std::to_string(type.bits)
+                               : "DLPack " + std::to_string(type.code);
+  const auto* data = static_cast<const std::byte*>(array.data());
+  return ToPython({TypeNamed(name),
+                   {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+                   {data, data + array.nbytes()}});
+}
+
+std::string JsonOf(const google::protobuf::Message& message, bool defaults) {
+  nlohmann::ordered_json json = formats::FromMessage(message, defaults);
+  IntegersAsNumbers(json, *message.GetDescriptor());
+  return json.dump();
+}
+
+void ParseInto(const std::string& json, google::protobuf::Message& message) {
+  Check(formats::ToMessage(Unwrap(formats::ParseJson(json, /*comments=*/false)), message));
+}
+
+}  // namespace quantd::python

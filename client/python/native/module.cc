@@ -1,0 +1,442 @@
+// quantd._native: the C++ client, with messages as JSON and tensors as bytes.
+// The package's Python wraps it in the interface that users see.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "client/cli/display.h"
+#include "client/python/native/bridge.h"
+#include "kernels/status.h"
+#include "kernels/text.h"
+#include "proto/wire.h"
+#include "quantd/client.h"
+#include "server/server.h"
+
+namespace quantd::python {
+namespace {
+
+using Names = std::vector<std::string>;
+using Embedded = std::shared_ptr<server::EmbeddedServer>;
+
+v1::EntryKey::Role RoleNamed(const std::string& name) {
+  if (name != "input" && name != "weight")
+    Check(Invalid("the role is %s; use \"input\" or \"weight\"", Quote(name)));
+  return name == "weight" ? v1::EntryKey::ROLE_WEIGHT : v1::EntryKey::ROLE_INPUT;
+}
+
+std::vector<v1::Unit> ParseUnits(const std::string& json) {
+  v1::ListUnitsResponse list;
+  ParseInto(json, list);
+  return {list.units().begin(), list.units().end()};
+}
+
+// Calls `visit` on each array, in the order that the Python side lists them.
+template <class State, class Visit>
+void VisitArrays(State& s, const Visit& visit) {
+  std::apply([&](auto&... arrays) { (visit(arrays), ...); },
+             std::tie(s.rows, s.min, s.max, s.sum, s.sum_squares, s.block_min, s.block_max));
+}
+
+// Calls back into Python from the library's threads. The first exception ends the
+// run, and is raised again once that has returned.
+class Callbacks {
+ public:
+  absl::Status Run(const std::function<void()>& callback) {
+    const nb::gil_scoped_acquire held;
+    try {
+      if (!thrown_) callback();
+    } catch (...) {
+      thrown_ = std::current_exception();
+    }
+    return thrown_ ? absl::AbortedError("Python raised an exception") : absl::OkStatus();
+  }
+
+  Progress Reporting(const nb::object& progress) {
+    if (progress.is_none()) return nullptr;
+    return [this, &progress](int64_t done, int64_t total) {
+      Run([&] { progress(done, total); }).IgnoreError();
+    };
+  }
+
+  // Only one tensor is loaded at a time.
+  absl::Status Read(const TensorSource& declared, const nb::object& load, int64_t offset,
+                    MutableBytes out) {
+    const std::lock_guard lock(mutex_);
+    if (loaded_from_ != &load) {
+      RETURN_IF_ERROR(Run([&] {
+        loaded_from_ = nullptr;
+        loaded_ = {};
+        loaded_ = nb::cast<TensorIn>(load());
+        view_ = ViewOf(loaded_);
+        loaded_from_ = &load;
+      }));
+    }
+    if (view_.dtype != declared.dtype || view_.shape != declared.shape) {
+      return Invalid("it was declared as %s %s, but loaded as %s %s; correct the LazyTensor",
+                     DTypeName(declared.dtype), ShapeString(declared.shape), DTypeName(view_.dtype),
+                     ShapeString(view_.shape));
+    }
+    return TensorSource::Of(view_).read(offset, out);
+  }
+
+  template <class Work>
+  auto Call(Timeout timeout, const Work& work) {
+    std::invoke_result_t<Work, const CallOptions&> result;
+    RunBlocking(timeout, [&](const CallOptions& call) { result = work(call); });
+    if (thrown_) std::rethrow_exception(thrown_);
+    return result;
+  }
+
+ private:
+  std::exception_ptr thrown_;  // Guarded by the GIL.
+  std::mutex mutex_;
+  const nb::object* loaded_from_ = nullptr;
+  TensorIn loaded_;
+  TensorView view_;
+};
+
+struct PyModel {
+  // The model, with its lazy tensors read through `callbacks`.
+  Model Through(Callbacks& callbacks) const {
+    Model bound = model;
+    for (const auto& entry : loaders) {
+      bound.tensors[entry.first].read = [&callbacks, &declared = model.tensors.at(entry.first),
+                                         &load = entry.second](int64_t offset, MutableBytes out) {
+        return callbacks.Read(declared, load, offset, out);
+      };
+    }
+    return bound;
+  }
+
+  Model model;
+  std::map<std::string, nb::object> loaders = {};
+};
+
+struct PyQuantizeOptions {
+  std::string recipe, format;
+  bool recipe_is_json = false, dry_run = false, allow_partial = false;
+  std::optional<std::string> output, assets, units;
+  std::optional<int64_t> group_size;
+  double wait = 0;
+};
+
+struct PyResult {
+  // Takes what the sink holds, if it is in memory.
+  PyResult(std::string report_json, ModelSink& sink) : report(std::move(report_json)) {
+    auto* memory = dynamic_cast<MemorySink*>(&sink);
+    if (memory == nullptr) return;
+    encodings = JsonListOf(memory->model().encodings, /*defaults=*/false);
+    for (auto& [name, tensor] : memory->tensors())
+      tensors.append(nb::make_tuple(name, ToPython(std::move(tensor))));
+  }
+
+  std::string report, encodings = "[]";
+  nb::list tensors;
+};
+
+// Members are destroyed in reverse, so an embedded server outlasts its users.
+struct PyWriter {
+  std::shared_ptr<Writer> Open() const {
+    if (writer == nullptr) Check(Unready("the writer is closed; open another"));
+    return writer;
+  }
+
+  Embedded embedded;
+  std::shared_ptr<Writer> writer;
+  std::string last_status = {};
+};
+
+struct PySession {
+  Embedded embedded;
+  std::shared_ptr<Session> session;
+};
+
+struct PyClient {
+  PyClient(const std::optional<std::string>& address, double connect_timeout, double retry_for,
+           const std::optional<std::string>& store, const std::optional<std::string>& backend,
+           std::optional<int64_t> memory_budget) {
+    const ClientOptions options{absl::Seconds(connect_timeout), absl::Seconds(retry_for)};
+    if (address && (store || backend || memory_budget)) {
+      Check(
+          Invalid("store, backend and memory_budget are for an embedded server; leave them out, or "
+                  "the address"));
+    }
+    client = Share(
+        std::make_unique<Client>(Call({}, [&](const CallOptions& call) -> absl::StatusOr<Client> {
+          if (address) return Client::Connect(*address, options, call);
+          ASSIGN_OR_RETURN(auto started, server::EmbeddedServer::Start(
+                                             {.store = store.value_or(""),
+                                              .backend = backend.value_or("auto"),
+                                              .memory_budget = memory_budget.value_or(0)}));
+          embedded = Share(std::move(started));
+          return Client(embedded->InProcessChannel(), options);
+        })));
+  }
+
+  PyResult Quantize(const PySession* session, const PyModel& source, const PyQuantizeOptions& given,
+                    const nb::object& progress, Timeout timeout) const {
+    v1::Recipe recipe =
+        Unwrap(given.recipe_is_json ? ParseRecipe(given.recipe) : LoadRecipe(given.recipe));
+    if (given.group_size) Check(SetGroupSize(recipe, *given.group_size));
+    const std::string output = given.output.value_or("");
+    const auto sink = Unwrap(NewSink(output, Unwrap(ChooseFormat(output, given.format)),
+                                     {.assets = given.assets.value_or("")}));
+    Callbacks callbacks;
+    const Model model = source.Through(callbacks);
+    QuantizeOptions options{.dry_run = given.dry_run,
+                            .writer_wait = absl::Seconds(given.wait),
+                            .allow_partial = given.allow_partial,
+                            .progress = callbacks.Reporting(progress)};
+    if (given.units) options.units = ParseUnits(*given.units);
+    const v1::Report report = Unwrap(callbacks.Call(timeout, [&](const CallOptions& call) {
+      options.call = call;
+      return session != nullptr ? session->session->Quantize(model, recipe, *sink, options)
+                                : client->Quantize(model, recipe, *sink, options);
+    }));
+    return {JsonOf(report), *sink};
+  }
+
+  PyResult Dequantize(const PyModel& source, const std::optional<std::string>& output,
+                      const std::optional<std::string>& dtype, const nb::object& progress,
+                      Timeout timeout) const {
+    const auto sink = Unwrap(NewSink(output.value_or(""), Format::kRaw));
+    Callbacks callbacks;
+    const Model model = source.Through(callbacks);
+    DequantizeOptions options{.progress = callbacks.Reporting(progress)};
+    if (dtype) options.dtype = TypeNamed(*dtype);
+    Check(callbacks.Call(timeout, [&](const CallOptions& call) {
+      options.call = call;
+      return client->Dequantize(model, *sink, options);
+    }));
+    return {"{}", *sink};
+  }
+
+  Embedded embedded;
+  std::shared_ptr<Client> client;
+};
+
+void BindModels(nb::module_& module) {
+  nb::class_<PyModel>(module, "Model")
+      .def(nb::init<>())
+      .def_static("open", [](const std::string& path) { return PyModel{Unwrap(OpenModel(path))}; })
+      .def("add",
+           [](PyModel& self, const std::string& name, const std::string& dtype, const Shape& shape,
+              const nb::object& load) {
+             self.model.tensors[name] = {TypeNamed(dtype), shape, nullptr};
+             self.loaders[name] = load;
+           })
+      .def("set_encodings", [](PyModel& self, const Names& encodings) {
+        for (const std::string& json : encodings)
+          ParseInto(json, self.model.encodings.emplace_back());
+      });
+  using Options = PyQuantizeOptions;
+  nb::class_<Options>(module, "QuantizeOptions")
+      .def(nb::init<>())
+      .def_rw("recipe", &Options::recipe)
+      .def_rw("recipe_is_json", &Options::recipe_is_json)
+      .def_rw("format", &Options::format)
+      .def_rw("dry_run", &Options::dry_run)
+      .def_rw("allow_partial", &Options::allow_partial)
+      .def_rw("output", &Options::output)
+      .def_rw("assets", &Options::assets)
+      .def_rw("units", &Options::units)
+      .def_rw("group_size", &Options::group_size)
+      .def_rw("wait", &Options::wait);
+  nb::class_<PyResult>(module, "Result")
+      .def_ro("report", &PyResult::report)
+      .def_ro("encodings", &PyResult::encodings)
+      .def_ro("tensors", &PyResult::tensors);
+}
+
+void BindWriter(nb::module_& module) {
+  using Observer = std::tuple<int, bool, Shape, int64_t, int64_t>;
+  nb::class_<PyWriter>(module, "Writer")
+      .def("observe",
+           [](const PyWriter& self, const std::string& layer, const std::string& role,
+              const Names& aliases, const TensorIn& batch, const Observer& observer,
+              Timeout timeout) {
+             const BatchOptions options{RoleNamed(role), aliases,
+                                        std::make_from_tuple<ObserverOptions>(observer)};
+             const TensorView view = ViewOf(batch);
+             Call(timeout, [&, writer = self.Open()](const CallOptions& call) {
+               return writer->Observe(layer, view, options, call);
+             });
+           })
+      .def("observe_statistics",
+           [](const PyWriter& self, const std::string& layer, const std::string& role,
+              const Names& aliases, const std::vector<BytesIn>& arrays, int channel_axis,
+              Timeout timeout) {
+             Statistics statistics;
+             size_t next = 0;
+             VisitArrays(statistics, [&](auto& array) {
+               const BytesIn& given = arrays.at(next++);
+               array.resize(given.size() / sizeof array[0]);
+               std::copy_n(given.data(), std::span(array).size_bytes(),
+                           reinterpret_cast<uint8_t*>(array.data()));
+             });
+             statistics.spec = {std::ssize(statistics.rows), channel_axis, !statistics.sum.empty()};
+             const BatchOptions options{RoleNamed(role), aliases};
+             Call(timeout, [&, writer = self.Open()](const CallOptions& call) {
+               return writer->Observe(layer, statistics, options, call);
+             });
+           })
+      .def("flush",
+           [](const PyWriter& self, bool finish, Timeout timeout) {
+             Call(timeout, [&, writer = self.Open()](const CallOptions& call) {
+               return finish ? writer->Finish(call) : writer->Flush(call);
+             });
+           })
+      .def("close",
+           [](PyWriter& self) {
+             if (self.writer != nullptr)
+               self.last_status = JsonOf(std::exchange(self.writer, nullptr)->status());
+           })
+      .def("status", [](const PyWriter& self) {
+        return self.writer != nullptr ? JsonOf(self.writer->status()) : self.last_status;
+      });
+}
+
+// Binds a method that lists messages.
+template <class Message>
+auto Listing(absl::StatusOr<std::vector<Message>> (Session::*list)(const CallOptions&) const,
+             bool defaults = true) {
+  return [=](const PySession& self) {
+    return JsonListOf(
+        Call({}, [&](const CallOptions& call) { return ((*self.session).*list)(call); }), defaults);
+  };
+}
+
+void BindSession(nb::module_& module) {
+  using Self = const PySession&;
+  using Text = const std::string&;
+  nb::class_<PySession>(module, "Session")
+      .def("name", [](Self self) { return self.session->name(); })
+      .def("open_writer",
+           [](Self self, Text name, bool raw, bool tolerate, int64_t max_bytes, Timeout timeout) {
+             const WriterOptions options{.name = name,
+                                         .raw = raw,
+                                         .max_buffered_bytes = max_bytes,
+                                         .tolerate_rejections = tolerate};
+             Writer writer = Call(timeout, [&](const CallOptions& call) {
+               return self.session->OpenWriter(options, call);
+             });
+             return PyWriter{self.embedded, Share(std::make_unique<Writer>(std::move(writer)))};
+           })
+      .def("statistics",
+           [](Self self, Text layer, Text role) {
+             const Statistics statistics =
+                 Call({}, [&, key = RoleNamed(role)](const CallOptions& call) {
+                   return self.session->GetStatistics(layer, key, call);
+                 });
+             std::vector<BytesOut> arrays;
+             VisitArrays(statistics, [&](const auto& array) {
+               const Bytes bytes = std::as_bytes(std::span(array));
+               arrays.push_back(ToArray({bytes.begin(), bytes.end()}));
+             });
+             return std::pair(arrays, statistics.spec.channel_axis);
+           })
+      .def("delete_statistics",
+           [](Self self, Text layer, Text role) {
+             Call({}, [&, key = RoleNamed(role)](const CallOptions& call) {
+               return self.session->DeleteStatistics(layer, key, call);
+             });
+           })
+      .def("entries", Listing(&Session::Entries))
+      .def("writers", Listing(&Session::Writers))
+      .def("units", Listing(&Session::Units, /*defaults=*/false))
+      .def("set_units",
+           [](Self self, Text json, Timeout timeout) {
+             Call(timeout, [&, units = ParseUnits(json)](const CallOptions& call) {
+               return self.session->SetUnits(units, call);
+             });
+           })
+      .def("abandon_writer",
+           [](Self self, Text name) {
+             Call({},
+                  [&](const CallOptions& call) { return self.session->AbandonWriter(name, call); });
+           })
+      .def("summary",
+           [](Self self) {
+             return JsonOf(
+                 Call({}, [&](const CallOptions& call) { return self.session->Summary(call); }));
+           })
+      .def("delete", [](Self self) {
+        Call({}, [&](const CallOptions& call) { return self.session->Delete(call); });
+      });
+}
+
+void BindClient(nb::module_& module) {
+  using Self = const PyClient&;
+  using MaybeText = const std::optional<std::string>&;
+  nb::class_<PyClient>(module, "Client")
+      .def(nb::init<MaybeText, double, double, MaybeText, MaybeText, std::optional<int64_t>>())
+      .def("open_session",
+           [](Self self, const std::string& name, std::optional<bool> ragged,
+              std::optional<int32_t> writers, std::optional<double> ttl) {
+             v1::SessionOptions options;
+             if (ragged) options.set_ragged(*ragged);
+             if (writers) options.set_expected_writers(*writers);
+             if (ttl) *options.mutable_ttl() = wire::ToProto(absl::Seconds(*ttl));
+             Session session = Call({}, [&](const CallOptions& call) {
+               return self.client->OpenSession(name, options, call);
+             });
+             return PySession{self.embedded, Share(std::make_unique<Session>(std::move(session)))};
+           })
+      .def("sessions",
+           [](Self self) {
+             return JsonListOf(Call(
+                 {}, [&](const CallOptions& call) { return self.client->ListSessions(call); }));
+           })
+      .def("info",
+           [](Self self) {
+             return JsonOf(
+                 Call({}, [&](const CallOptions& call) { return self.client->ServerInfo(call); }));
+           })
+      .def("quantize", &PyClient::Quantize, nb::arg("session").none(), nb::arg("model"),
+           nb::arg("options"), nb::arg("progress").none(), nb::arg("timeout").none())
+      .def("dequantize", &PyClient::Dequantize, nb::arg("model"), nb::arg("output").none(),
+           nb::arg("dtype").none(), nb::arg("progress").none(), nb::arg("timeout").none())
+      .def("clip", [](Self self, const std::string& layer, const std::string& options,
+                      const std::vector<TensorIn>& tensors) {
+        v1::Nnue nnue;
+        ParseInto(options, nnue);
+        const TensorView weight = ViewOf(tensors.at(0));
+        const auto extra = tensors.size() > 1 ? std::optional(ViewOf(tensors[1])) : std::nullopt;
+        auto clipped = Call({}, [&](const CallOptions& call) {
+          return self.client->ClipWeights(layer, nnue, weight, extra, call);
+        });
+        return std::pair(ToPython(std::move(clipped.weight)), JsonOf(clipped.clipping));
+      });
+}
+
+}  // namespace
+}  // namespace quantd::python
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+NB_MODULE(_native, module) {
+  namespace python = quantd::python;
+  // Clients often live until the interpreter ends.
+  nanobind::set_leak_warnings(false);
+  module.attr("__version__") = QUANTD_VERSION;
+  python::BindModels(module);
+  python::BindWriter(module);
+  python::BindSession(module);
+  python::BindClient(module);
+  module.def("from_dlpack", python::FromDlpack);
+  module.def("format_of", [](const std::string& output, const std::string& name) {
+    return python::Unwrap(quantd::ChooseFormat(output, name)) == quantd::Format::kRaw
+               ? "raw"
+               : "compressed-tensors";
+  });
+  module.def("report_text", [](const std::string& json) {
+    quantd::v1::Report report;
+    python::ParseInto(json, report);
+    return quantd::cli::ReportText(report);
+  });
+}

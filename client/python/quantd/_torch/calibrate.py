@@ -18,6 +18,7 @@ from quantd._torch.padding import Masks
 from quantd._torch.reduction import Reducer
 from quantd._torch.sender import Sender
 from quantd._torch.shares import Shares
+from quantd._torch.units import find_units
 from quantd.errors import InvalidInputError, QuantdError, StateError
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ class Calibration:
         self._sender = self._open()
         try:
             if self._needs_trace:
-                self._stores_units = self._sender.name is not None and not self._session.units()
+                self._stores_units = self._sender.lacks_units()
                 # Ranks may find the session in different states, yet must run the same passes.
                 ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
                 self._needs_trace = self._stores_units or ranks
@@ -245,16 +246,9 @@ class Calibration:
         self._reducer.flush()
 
     def _trace(self, args: _Args, kwargs: _Kwargs) -> None:
-        from quantd._torch.units import find_units
-
         self._tracing = True
         try:
-            with ExitStack() as stack:
-                # Folds are checked in f32: half precision cannot tell a right one from a wrong.
-                for device in {p.device.type for p in self._layout.root.parameters()}:
-                    if torch.amp.is_autocast_available(device):
-                        stack.enter_context(torch.autocast(device, enabled=False))
-                units = find_units(self._layout, args, kwargs)
+            units = find_units(self._layout, args, kwargs)
         except QuantdError:
             raise
         except Exception as error:

@@ -88,10 +88,17 @@ class Sender:
             )
         )
 
+    def lacks_units(self) -> bool:
+        """False without a writer: then nothing at all is stored."""
+        try:
+            return self._writer is not None and not self._session.units()
+        except UnavailableError as error:
+            self._ride_out(error)
+            return True
+
     def store_units(self, units: list[dict[str, Any]]) -> None:
         try:
-            if self._writer is not None:
-                self._session.set_units(units, self._timeout)
+            self._session.set_units(units, self._timeout)
         except UnavailableError as error:
             self._ride_out(error)
             warnings.warn(f"the units were not stored; calibrate again: {error}", stacklevel=2)

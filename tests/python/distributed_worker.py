@@ -5,13 +5,14 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
-import quantd
 import torch
 import torch.distributed as dist
 from models import batches, tiny
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import quantd
 
 BATCHES = 4
 RECIPE = "w8a8-static"

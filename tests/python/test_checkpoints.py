@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+
 import quantd
 
 torch = pytest.importorskip("torch")

@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+
 import quantd
 
 torch = pytest.importorskip("torch")

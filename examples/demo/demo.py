@@ -1,6 +1,10 @@
-"""Streams a language model's activations and weights to a quantd server, and prints the report."""
+"""Calibrates a language model against a quantd server, and quantizes it to INT8.
+
+Prints the report, and the model's size and perplexity before and after.
+"""
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -9,18 +13,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import quantd
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parents[2] / "LICENSE"
-BATCHES = 4
-TOKENS = 128
+TOKENS = 256
 
 
 @contextmanager
-def running_server(folder: Path) -> Iterator[str]:
+def running_server(folder: str) -> Iterator[str]:
     """Yields the address of a new server."""
     command = ["quantd", "--listen", "127.0.0.1:0", "--store", f"sqlite:{folder}/sessions.db"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -35,40 +38,33 @@ def running_server(folder: Path) -> Iterator[str]:
             server.terminate()
 
 
-def linear_inputs(checkpoint: str) -> Iterator[dict[str, torch.Tensor]]:
-    """Yields the input of every linear layer, for one batch of text after another."""
-    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    tokens = AutoTokenizer.from_pretrained(checkpoint)(TEXT.read_text(), return_tensors="pt")
-    names = {layer: name for name, layer in model.named_modules()}
-    inputs: dict[str, torch.Tensor] = {}
-
-    def keep(layer: torch.nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-        inputs[names[layer]] = arguments[0].bfloat16()
-
-    for layer in names:
-        if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_pre_hook(keep)
-    for batch in tokens.input_ids.split(TOKENS, dim=1)[:BATCHES]:
-        with torch.no_grad():
-            model(batch)
-        yield inputs
+def perplexity(model: torch.nn.Module, batches: list[torch.Tensor]) -> float:
+    losses = [float(model(batch, labels=batch).loss) for batch in batches]
+    return math.exp(sum(losses) / len(losses))
 
 
 def main() -> None:
-    model = sys.argv[1] if len(sys.argv) > 1 else MODEL
-    if not Path(model).is_dir():
-        model = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    with tempfile.TemporaryDirectory() as folder, running_server(Path(folder)) as address:
+    name = sys.argv[1] if len(sys.argv) > 1 else MODEL
+    torch.set_grad_enabled(False)
+    model = AutoModelForCausalLM.from_pretrained(name)
+    tokens = AutoTokenizer.from_pretrained(name)(TEXT.read_text(), return_tensors="pt").input_ids
+    batches = list(tokens.split(TOKENS, dim=1))
+    calibration, evaluation = batches[0:8:2], batches[1:8:2]
 
-        def quantctl(*arguments: str) -> None:
-            sys.stdout.flush()
-            subprocess.run(["quantctl", *arguments, "--server", address], check=True)
+    with tempfile.TemporaryDirectory() as folder, running_server(folder) as address:
+        session = quantd.connect(address).session("demo")
+        with session.calibrate(model, raw=True):
+            for batch in calibration:
+                model(batch)
+        report = session.quantize(model, "w8a8", output=f"{folder}/w8a8")
+        quantized = AutoModelForCausalLM.from_pretrained(f"{folder}/w8a8")
+        before, after = perplexity(model, evaluation), perplexity(quantized, evaluation)
+        size = sum(file.stat().st_size for file in Path(folder, "w8a8").glob("*.safetensors"))
 
-        for inputs in linear_inputs(model):
-            save_file(inputs, f"{folder}/batch.safetensors")
-            quantctl("observe", f"{folder}/batch.safetensors", "--session", "demo", "--raw")
-        output = f"{folder}/model.safetensors"
-        quantctl("quantize", model, "-o", output, "--recipe", "smoothquant", "--session", "demo")
+    print(report)
+    print(f"{'':8}{'MiB':>8}{'perplexity':>12}")
+    print(f"{'before':8}{report.data['model_bytes_before'] / 2**20:8.1f}{before:12.3f}")
+    print(f"{'after':8}{size / 2**20:8.1f}{after:12.3f}")
 
 
 if __name__ == "__main__":

@@ -55,3 +55,11 @@ need_python() {
 build_folder() {
   if [[ $1 == release ]]; then echo build; else echo "build/$1"; fi
 }
+
+# Builds the Python package and the programs, and makes them the ones in use.
+need_quantd() {
+  need_packages python3-dev
+  need_python torch
+  scripts/build release quantd quantctl _native >&2
+  export PYTHONPATH=$PWD/client/python PATH=$PWD/build/bin:$PATH
+}

@@ -41,7 +41,7 @@ def _records(text: str) -> list[dict[str, Any]]:
 
 
 class Session:
-    """Observer state that any number of ranks add to. Lists hold the protocol's messages as dicts."""
+    """Observer state that all ranks add to. Lists hold the protocol's messages as dicts."""
 
     def __init__(self, client: _native.Client, native: _native.Session) -> None:
         self._client = client
@@ -94,8 +94,10 @@ class Session:
     def statistics(self, layer: str, role: Role = "input") -> Statistics:
         arrays, channel_axis = self._native.statistics(layer, role)
         types = (np.int64, np.float32, np.float32, np.float64, np.float64, np.float32, np.float32)
-        typed: list[Any] = [a.view(t) if a.size else None for a, t in zip(arrays, types, strict=True)]
-        return Statistics(*typed, channel_axis)  # type: ignore[call-arg,arg-type]
+        typed: list[Any] = [
+            a.view(t) if a.size else None for a, t in zip(arrays, types, strict=True)
+        ]
+        return Statistics(*typed, channel_axis)  # type: ignore[call-arg]
 
     def delete_statistics(self, layer: str, role: Role = "input") -> None:
         self._native.delete_statistics(layer, role)
@@ -153,7 +155,7 @@ class Client:
         output: PathLike | None = None,
         **options: Unpack[QuantizeOptions],
     ) -> Report:
-        """Quantizes a PyTorch module, a dict of tensors or a checkpoint's path, leaving it as it is.
+        """Quantizes a PyTorch module, a dict of tensors or a checkpoint, leaving it as it is.
 
         An `output` that ends in .safetensors gets the raw format, and a folder compressed-tensors.
         With none, the result is the report's `artifact`.

@@ -49,7 +49,9 @@ def _deferred(name: str, array: Any) -> LazyTensor:
 
 
 def _tensors_of(result: _native.Result) -> dict[str, Tensor]:
-    return {name: Tensor(dtype, tuple(shape), data) for name, (dtype, shape, data) in result.tensors}
+    return {
+        name: Tensor(dtype, tuple(shape), data) for name, (dtype, shape, data) in result.tensors
+    }
 
 
 def dequantize(
@@ -74,7 +76,9 @@ class Run:
     session: _native.Session | None
     recipe: Recipe
     output: PathLike | None = None  # None keeps the result in the report.
-    format: str | None = None  # "raw" or "compressed-tensors"; by default, as the output's name says.
+    format: str | None = (
+        None  # "raw" or "compressed-tensors"; by default, as the output's name says.
+    )
     group_size: int | None = None
     units: Sequence[Mapping[str, Any]] | None = None  # Default: the session's.
     assets: PathLike | None = None  # The folder with config.json and the tokenizer's files.
@@ -120,7 +124,9 @@ class Run:
             model = _native_model(source)
             result = self.client.quantize(self.session, model, options, bar, self.timeout)
         in_memory = self.output is None and not self.dry_run
-        artifact = Artifact(_tensors_of(result), json.loads(result.encodings)) if in_memory else None
+        artifact = (
+            Artifact(_tensors_of(result), json.loads(result.encodings)) if in_memory else None
+        )
         return Report(json.loads(result.report), artifact)
 
     def resolved_format(self) -> str:

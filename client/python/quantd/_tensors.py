@@ -108,6 +108,7 @@ def as_tensor(array: Any, label: str) -> Tensor:
             raise InvalidInputError(f"{label} is a {kind}; give an array that supports DLPack")
         from quantd import _native
 
-        return Tensor(*_native.from_dlpack(array))
+        dtype, shape, data = _native.from_dlpack(array.__dlpack__())
+        return Tensor(dtype, tuple(shape), data)
     array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     return Tensor(type_code(array.dtype), array.shape, array.reshape(-1).view(np.uint8))

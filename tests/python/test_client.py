@@ -1,0 +1,168 @@
+"""The package without a model: tensors, errors, signals, fork and output folders."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import quantd
+
+
+def per_block(**options):
+    return {"rules": [{"match": ".*", "method": {"per_block": options}}]}
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.numpy(),
+        lambda x: x.numpy().astype(">f2"),
+        lambda x: np.asfortranarray(x.numpy()),
+        lambda x: x.bfloat16().requires_grad_(),
+        lambda x: x.T.contiguous().T,
+        lambda x: OnlyDlpack(x.bfloat16()),
+    ],
+)
+def test_arrays_of_every_kind_are_read_alike(session, convert):
+    session.observe("a", convert(torch.tensor([[1.0, -2, 3], [0.5, 4, -6]])), moments=True)
+    seen = session.statistics("a")
+    assert (seen.min.tolist(), seen.max.tolist()) == ([0.5, -2, -6], [1, 4, 3])
+    assert (seen.rows.tolist(), seen.sum.tolist()) == ([2, 2, 2], [1.5, 2, -3])
+
+
+def test_one_tensor_goes_there_and_back_through_dlpack(client):
+    weight = torch.tensor([[7.0, -3, 0, 1], [14, 2, -6, 0]], dtype=torch.bfloat16)
+    report = client.quantize({"a.weight": weight}, per_block(group_size=4))
+    codes = np.from_dlpack(report.artifact.tensors["a.weight"])
+    assert codes.tolist() == [[7, -3, 0, 1], [7, 1, -3, 0]]
+    assert report.layers["a"]["bytes_before"] == 16
+    assert "exact" in str(report)
+    assert torch.equal(torch.from_dlpack(client.dequantize(report.artifact)["a.weight"]), weight)
+
+
+def test_clipping_counts_virtual_weights(client):
+    weight, extra = np.float32([[1.5], [0]]), np.float32([[1]])
+    clipped, figures = client.clip(weight, {"role": "hidden"}, extra)
+    assert (clipped.numpy().tolist(), figures["clipped"]) == ([[63 / 64], [0]], 1)
+
+
+def test_failures_come_as_the_familys_exceptions(client, session):
+    with pytest.raises(quantd.NotFoundError, match='"a"'):
+        session.statistics("a")
+    with pytest.raises(quantd.InvalidInputError, match="channel 1 holds NaN"):
+        session.observe("a", np.float32([1, np.nan]))
+    with pytest.raises(quantd.InvalidInputError, match="is a list"):
+        session.observe("a", [1.0])
+    with pytest.raises(quantd.StateError, match="no statistics") as failure:
+        session.quantize({"a.weight": np.ones((2, 2), np.float32)}, "smoothquant")
+    assert failure.value.code == "FAILED_PRECONDITION"
+    assert {writer["state"] for writer in session.writers()} == {"STATE_FINISHED"}
+
+
+def test_lazy_tensors_are_loaded_once_and_their_failures_pass_through(client):
+    loads = []
+
+    def load():
+        loads.append(1)
+        return np.ones((1024, 1024), np.float32)
+
+    client.quantize({"a.weight": quantd.LazyTensor(np.float32, (1024, 1024), load)}, "int8")
+    assert len(loads) == 1
+    with pytest.raises(quantd.InvalidInputError, match=r"declared as F32 \[2, 2\]"):
+        client.quantize({"a.weight": quantd.LazyTensor(np.float32, (2, 2), load)}, "int8")
+    with pytest.raises(ZeroDivisionError):
+        client.quantize({"a.weight": quantd.LazyTensor("F32", (2, 2), lambda: 1 / 0)}, "int8")
+
+
+def test_a_wait_lets_other_threads_run_and_ends_on_ctrl_c(client):
+    session = client.session(expected_writers=1)
+    interrupt = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
+    interrupt.start()
+    with pytest.raises(KeyboardInterrupt):
+        session.quantize({"a.weight": np.ones((2, 2), np.float32)}, "int8", wait=600)
+    assert session.writers() == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_fork_spares_workers_and_refuses_those_that_use_the_client(session):
+    with session.writer() as writer:
+        rows = torch.ones(6, 2)
+        for batch in torch.utils.data.DataLoader(
+            rows, num_workers=2, multiprocessing_context="fork"
+        ):
+            writer.observe("a", batch)
+        if (child := os.fork()) == 0:
+            try:
+                writer.observe("a", rows)
+            except quantd.StateError as error:
+                os._exit(0 if "spawn" in str(error) else 2)
+            os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    assert session.statistics("a").rows.tolist() == [6, 6]
+
+
+def test_pytorch_is_optional():
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+import numpy, quantd
+client = quantd.connect(store="sqlite::memory:")
+print(client.quantize({"a.weight": numpy.ones((2, 2), "f")}, "int8").totals["layers"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    from safetensors.torch import save_file
+
+    folder = tmp_path / "model"
+    folder.mkdir()
+    generator = torch.Generator().manual_seed(0)
+    names = ("l.q_proj", "l.k_proj", "l.o_proj")
+    weights = {f"{name}.weight": torch.randn(8, 128, generator=generator) for name in names}
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text('{"model_type": "toy"}')
+    (folder / "tokenizer.json").write_text("{}")
+    return folder
+
+
+def test_a_folder_is_sharded_and_replaces_only_an_earlier_output(checkpoint, tmp_path):
+    def quantize(output, *more):
+        command = ["quantctl", "quantize", checkpoint, "-o", output, "--recipe", "w4a16", *more]
+        return subprocess.run(command, capture_output=True, text=True).stderr
+
+    out = tmp_path / "out"
+    assert quantize(out, "--max-shard-size", "600") == ""
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert len(set(index["weight_map"].values())) == 3
+    assert quantize(out) == ""
+    assert sorted(os.listdir(out)) == ["config.json", "model.safetensors", "tokenizer.json"]
+    (out / "notes").write_text("mine")
+    assert '"notes", which writing would remove' in quantize(out)
+    assert "writing would remove" in quantize(checkpoint)
+    assert sorted(os.listdir(tmp_path)) == ["model", "out"]
+
+
+def test_what_the_format_cannot_hold_is_refused_before_any_work(client, checkpoint, tmp_path):
+    half = {"rules": [{"match": "l.q_proj", "method": {"per_block": {"group_size": 32}}}]}
+    for recipe, message in [
+        ("lpbq", "raw format"),
+        ("fp8-block", r"(?s)l\.o_proj.*l\.q_proj.*l\.k_proj"),
+        (half, 'fused.*"l.k_proj"'),
+        (per_block(group_size=32, scale_type="f16"), 'weight\'s type.*"l.q_proj", "l.k_proj"'),
+    ]:
+        with pytest.raises(quantd.InvalidInputError, match=message):
+            client.quantize(checkpoint, recipe, tmp_path / "out", dry_run=True)
+    assert os.listdir(tmp_path) == ["model"]

@@ -81,7 +81,8 @@ class Case {
       : random_(number),
         stream_(stream),
         kind_(number % kKinds),
-        dtype_(kFloatTypes[number / kKinds % 3]) {}
+        round_(number / kKinds),
+        dtype_(kFloatTypes[round_ % 3]) {}
 
   const std::string& description() const { return description_; }
 
@@ -259,8 +260,10 @@ class Case {
   }
 
   void Moments() {
-    const Shape shape = {1 + Below(100), 1 + Below(OneIn(3) ? 1300 : 40),
-                         Pick<int64_t>({1, 1, 3, 49})};
+    // In turn: channels last or not, in whole vectors or not.
+    const int64_t unit = round_ % 2 == 0 ? 8 : 1;
+    const int64_t inner = round_ % 4 < 2 ? 1 : unit * Pick<int64_t>({3, 49});
+    const Shape shape = {1 + Below(60), unit * (1 + Below(inner == 1 ? 1300 / unit : 5)), inner};
     const Blocking blocking = Describe(Blocking::Channels(shape, 1));
     const MomentsOp op{DrawValues(blocking.elements(), false), dtype_, shape[0], shape[1], shape[2],
                        // Sums start high, so that cancelling cannot magnify their rounding.
@@ -348,6 +351,7 @@ class Case {
   std::mt19937 random_;
   Stream& stream_;
   const uint32_t kind_;
+  const uint32_t round_;
   const DType dtype_;
   float magnitude_ = 1;
   std::string description_;

@@ -1,5 +1,9 @@
 #include "kernels/cuda/backend.h"
 
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <future>
 #include <thread>
 
 #include "kernels/conformance.h"
@@ -50,13 +54,12 @@ class GpuTest : public ServiceTest {
   bool Serving() {
     v1::Chunk reply;
     grpc::ClientContext context;
-    const auto channel = server_->InProcessChannel();
-    const grpc::Status status =
-        grpc::internal::BlockingUnaryCall<v1::Chunk, v1::Chunk, grpc::protobuf::MessageLite,
-                                          grpc::protobuf::MessageLite>(
-            channel.get(), {"/grpc.health.v1.Health/Check", grpc::internal::RpcMethod::NORMAL_RPC},
-            &context, {}, &reply);
-    return status.ok() && reply.tensor() == 1;
+    const v1::Chunk request;
+    std::promise<bool> answered;
+    grpc::TemplatedGenericStub<v1::Chunk, v1::Chunk> stub(server_->InProcessChannel());
+    stub.UnaryCall(&context, "/grpc.health.v1.Health/Check", {}, &request, &reply,
+                   [&](const grpc::Status& status) { answered.set_value(status.ok()); });
+    return answered.get_future().get() && reply.tensor() == 1;
   }
 
   const Tensors small_ = {{"a.weight", Gaussian({8, 64}, 1)}};

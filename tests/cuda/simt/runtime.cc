@@ -254,8 +254,10 @@ cudaError_t Enqueue(const cudaLaunchConfig_t& config, const void* kernel,
 
 using simt::Call;
 using simt::current_device;
+using simt::Issue;
 using simt::Line;
 using simt::OnStream;
+using simt::RunUpTo;
 using simt::world;
 
 const char* cudaGetErrorString(cudaError_t error) {

@@ -40,7 +40,7 @@ class Outbox::Delivery {
     } else if (!own.ok()) {
       context_.TryCancel();
     }
-    const absl::Status status = wire::FromGrpc(stream_->Finish());
+    absl::Status status = wire::FromGrpc(stream_->Finish());
     if (!own.ok()) return own;
     if (status.ok() && !opened_) return absl::UnavailableError("the stream ended before it opened");
     return status;

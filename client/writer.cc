@@ -188,7 +188,8 @@ absl::Status Writer::Impl::Flush(bool finish, const CallOptions& call) {
   std::string example;
   for (const v1::Rejection& rejection : now.rejections()) {
     example = rejection.message();
-    if ((seen += rejection.batches()) > now.rejected_batches() - fresh) break;
+    seen += rejection.batches();
+    if (seen > now.rejected_batches() - fresh) break;
   }
   return Invalid("%d of %d batches %s rejected, and the others stored: %s", fresh, now.committed(),
                  fresh == 1 ? "was" : "were", example);

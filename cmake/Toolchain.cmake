@@ -35,6 +35,9 @@ function(quantd_settings target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # GCC 12 reports these wrongly inside std::string and its own intrinsics.
     list(APPEND warnings -Wno-restrict -Wno-maybe-uninitialized -Wno-shadow -Wshadow=local)
+  else()
+    # Clang finds these inside GCC 12's std::stable_sort.
+    list(APPEND warnings -Wno-deprecated-declarations)
   endif()
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 endfunction()

@@ -103,7 +103,7 @@ absl::StatusOr<json> NormalEnum(const json& value, const FieldDescriptor& field,
   const auto& given = value.get_ref<const std::string&>();
   std::vector<std::string> choices;
   for (int i = 0; i < type.value_count(); ++i) {
-    const std::string full(type.value(i)->name());
+    std::string full(type.value(i)->name());
     if (SameName(given, full) || SameName(given, full.substr(prefix))) return full;
     if (i > 0) choices.push_back(absl::AsciiStrToLower(full.substr(prefix)));
   }
@@ -154,8 +154,8 @@ absl::StatusOr<json> NormalMessage(const json& value, const Descriptor& type,
   json normal = json::object();
   std::map<const void*, std::string> taken;  // By oneof, or by field if it is in none.
   for (const auto& [key, member] : value.items()) {
-    const auto name =
-        std::ranges::find_if(names, [&key = key](const auto& own) { return SameName(key, own); });
+    const auto name = std::ranges::find_if(
+        names, [&given = key](const auto& own) { return SameName(given, own); });
     const std::string within = path.empty() ? "" : " in " + path;
     if (name == names.end()) {
       return Invalid("the field %s%s is unknown; %s", Quote(key), within, Suggest(key, names));
@@ -222,7 +222,7 @@ std::string Suggest(const std::string& given, const std::vector<std::string>& ch
     return EditDistance(folded, Folded(choice));
   };
   const std::string& nearest = *std::ranges::min_element(choices, {}, distance);
-  const std::string all = "choose from " + absl::StrJoin(choices, ", ");
+  std::string all = "choose from " + absl::StrJoin(choices, ", ");
   if (distance(nearest) > std::max<size_t>(2, folded.size() / 3)) return all;
   return absl::StrCat("did you mean \"", nearest, "\"? Else ", all);
 }

@@ -129,7 +129,7 @@ absl::StatusOr<std::vector<int>> VisibleDevices() {
 }
 
 absl::StatusOr<std::shared_ptr<Device>> OpenChecked(int index, int64_t budget, Backend& trusted) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Device> device, Device::Open(index, budget));
+  ASSIGN_OR_RETURN(std::shared_ptr<Device> device, Device::Open(index, budget));
   RETURN_IF_ERROR(CheckAnswers(device, trusted));
   return device;
 }

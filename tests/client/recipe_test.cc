@@ -13,6 +13,7 @@ absl::StatusOr<std::vector<std::string>> Calls(const v1::Recipe& recipe,
   for (const auto& [name, shape] : shapes) model.tensors[name] = {DType::kF32, shape, {}};
   ASSIGN_OR_RETURN(const auto starts, client::Resolve(recipe, Must(client::LayersOf(model)), {}));
   std::vector<std::string> calls;
+  calls.reserve(starts.size());
   for (const auto& start : starts) {
     calls.push_back(start.unit().consumers(0).layer() +
                     (start.rule().method().has_qdq() ? ":qdq" : ":other"));

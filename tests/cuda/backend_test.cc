@@ -37,7 +37,7 @@ INSTANTIATE_TEST_SUITE_P(Cuda, BackendTest,
 class GpuTest : public ServiceTest {
  protected:
   GpuTest() { Use({}); }
-  ~GpuTest() override { Use({}); }
+  void TearDown() override { Use({}); }
 
   void Use(const simt::Machine& machine) {
     server_.reset();

@@ -28,7 +28,7 @@ class PlantedFaultTest : public ::testing::Test {
     cudaStreamSynchronize(stream_);
   }
 
-  ~PlantedFaultTest() override {
+  void TearDown() override {
     cudaFreeAsync(device_, stream_);
     cudaStreamDestroy(stream_);
     cudaStreamDestroy(other_);

@@ -156,8 +156,9 @@ int64_t BytesOn(int device) {
 }
 
 cudaError_t Allocate(void** memory, size_t bytes, int device) {
-  if (world.allocations_until_failure >= 0 && world.allocations_until_failure-- == 0)
-    return cudaErrorMemoryAllocation;
+  const int left = world.allocations_until_failure;
+  world.allocations_until_failure = std::max(left - 1, -1);
+  if (left == 0) return cudaErrorMemoryAllocation;
   if (device >= 0 &&
       BytesOn(device) + static_cast<int64_t>(bytes) > world.machine.gpus[device].memory) {
     return cudaErrorMemoryAllocation;

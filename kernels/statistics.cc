@@ -124,7 +124,7 @@ absl::Status Statistics::Validate() const {
       return Invalid("channel %d has %d rows; counts run from 0 to 2^61", i, rows[i]);
     }
     RETURN_IF_ERROR(CheckRange("channel", i, min[i], max[i]));
-    if (spec.moments && !(std::isfinite(sum[i] + sum_squares[i]) && sum_squares[i] >= 0)) {
+    if (spec.moments && (!std::isfinite(sum[i] + sum_squares[i]) || sum_squares[i] < 0)) {
       return Invalid("channel %d has sum %g and sum of squares %g; correct the reduction", i,
                      sum[i], sum_squares[i]);
     }

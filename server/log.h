@@ -9,7 +9,7 @@
 #include "absl/strings/string_view.h"
 
 namespace spdlog {
-class logger;
+class logger;  // NOLINT(readability-identifier-naming)
 }
 
 namespace quantd::server {

@@ -151,6 +151,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
 
 Server::Server(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): logging throws only when memory is gone.
 Server::~Server() {
   parts_->log.Write(LogLevel::kInfo, "draining");
   parts_->health_check.reset();

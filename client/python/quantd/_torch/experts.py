@@ -181,6 +181,6 @@ class Experts(TorchFunctionMode):  # type: ignore[misc]
         elif keep is not None:
             routes = torch.where(keep, 0 if routes is None else routes, len(readers))
         if routes is None:
-            self._reducer.add(readers[0], rows, share)
+            self._reducer.add(readers[0], rows, share, owned=False)
         else:
             self._reducer.add_routed(readers, rows, routes, share)

@@ -15,7 +15,9 @@ from quantd._torch.shares import Share, Shares
 
 @dataclass
 class _Input:
-    tensor: torch.Tensor  # Kept so that no other tensor takes its address.
+    given: torch.Tensor
+    version: int | None
+    local: torch.Tensor  # Kept so that no other tensor takes its address.
     identity: Hashable
     share: Share
     group: list[str]  # The layers whose statistics it goes to.
@@ -26,6 +28,8 @@ class _Input:
 def _rows(batch: torch.Tensor, padding: Padding | None) -> torch.Tensor:
     if padding is not None:
         batch = padding.remove(batch)
+    if batch.ndim == 2:
+        return batch
     return batch[None] if batch.ndim == 1 else batch.flatten(0, -2)
 
 
@@ -45,9 +49,17 @@ class Inputs:
         self._last: _Input | None = None
 
     def add(self, layer: Layer, given: torch.Tensor) -> None:
-        name, weight = layer.name, layer.weight.whole
-        padding = self._masks.padding(given)
-        batch = given.detach()
+        name, last, group = layer.name, self._last, self._groups.get(layer.name)
+        version = None if given.is_inference() else given._version
+        if last is not None and name in last.readers:
+            last = None
+        # The usual case of the test further down, which is worth a short cut.
+        if last and last.given is given and last.version == version and last.group is group:
+            last.readers.add(name)
+            return
+
+        weight, padding = layer.weight.whole, self._masks.padding(given)
+        batch = given.detach() if given.requires_grad else given
         if batch.is_nested:
             batch, padding = torch.cat(batch.unbind()), None
         axis = 1 - weight.ndim if layer.kind == "convolution" else -1
@@ -60,10 +72,8 @@ class Inputs:
                 self.unmasked.add(name)
             padding = None
 
-        version = None if batch.is_inference() else batch._version
         identity = (batch.data_ptr(), batch.shape, batch.stride(), batch.dtype, version, share)
-        last, group = self._last, self._groups.get(name)
-        if last is not None and last.identity == identity and name not in last.readers:
+        if last and last.identity == identity:
             # Under inference_mode only the values show whether it was overwritten meanwhile.
             if (
                 group is None
@@ -86,8 +96,8 @@ class Inputs:
             # Empty tensors all look alike.
             held = rows.clone() if self._aliases and batch.numel() else None
         if held is None:
-            self._reducer.add(tuple(group), rows, share)
-        self._last = _Input(batch, identity, share, group, {name}, held)
+            self._reducer.add(tuple(group), rows, share, owned=padding is not None)
+        self._last = _Input(given, version, batch, identity, share, group, {name}, held)
 
     def release(self) -> None:
         """No more layers will read the last input."""
@@ -95,6 +105,6 @@ class Inputs:
         if last is None:
             return
         if last.held is not None:
-            self._reducer.add(tuple(last.group), last.held, last.share)
+            self._reducer.add(tuple(last.group), last.held, last.share, owned=True)
         if len(last.readers) != len(last.group):
             self.diverged.update(last.group)

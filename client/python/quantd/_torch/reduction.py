@@ -33,8 +33,6 @@ class _Ranges:
 
 
 class Reducer:
-    """No tensor that it is given is read after the call, so the model may overwrite them."""
-
     def __init__(self, sender: Sender, raw: bool, always_torch: bool) -> None:
         self._sender = sender
         self._raw = raw
@@ -47,7 +45,8 @@ class Reducer:
         """Seen by each layer, whichever rank sends them. Valid once the sender has stopped."""
         return self._rows + self._fetched_rows
 
-    def add(self, readers: Readers, rows: torch.Tensor, share: Share) -> None:
+    def add(self, readers: Readers, rows: torch.Tensor, share: Share, owned: bool) -> None:
+        """Unless `rows` is `owned`, the model may overwrite it after this call."""
         for layer in readers:
             self._rows[layer] += len(rows)
         if not share.send or not rows.numel():
@@ -55,15 +54,15 @@ class Reducer:
         if rows.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             rows = rows.float()
         if self._raw:
-            copy = rows.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            job = partial(self._sender.observe, readers, copy, share.offset, share.width)
-            self._sender.submit(job, copy.nbytes)
+            rows, owned = rows.to("cpu", copy=not owned), True
         elif self._uses_torch(rows):
             low, high = torch.aminmax(rows, dim=0, keepdim=True)
             self._defer(_Ranges([readers], share, len(rows), low, high))
-        else:
-            # Reducing it here, while it is in the cache, costs less than a copy for the queue.
-            self._sender.observe(readers, rows, share.offset, share.width)
+            return
+        job = partial(self._sender.observe, readers, rows, share.offset, share.width)
+        self._sender.submit(job, rows.nbytes)
+        if not owned:
+            self._sender.drain()  # Waiting for our kernels costs less than a copy.
 
     def add_routed(
         self, readers: Sequence[Readers], rows: torch.Tensor, routes: torch.Tensor, share: Share
@@ -73,7 +72,7 @@ class Reducer:
             counts = torch.bincount(routes, minlength=len(readers) + 1).tolist()
             parts = rows.index_select(0, routes.argsort(stable=True)).split(counts)
             for layers, part in zip(readers, parts[:-1], strict=True):
-                self.add(layers, part, share)
+                self.add(layers, part, share, owned=True)
             return
         # Even the counts stay on the device: to read them would be to wait for it.
         shape = (len(readers) + 1, rows.shape[1])

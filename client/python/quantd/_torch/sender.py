@@ -23,7 +23,10 @@ _ABORT_SECONDS = 5.0
 
 
 class Sender:
-    """A writer, a thread, and a queue of jobs for it that is bounded in bytes."""
+    """A writer, a thread, and a queue of jobs for it that is bounded in bytes.
+
+    Only jobs call `observe` and `observe_statistics`, so batches are numbered in the queue's order.
+    """
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class Sender:
         self._outage: UnavailableError | None = None
         self._retry_at = 0.0
 
-        self._changed = threading.Condition()  # Guards the counts, and what follows.
+        self._changed = threading.Condition()  # Guards what follows.
         self._jobs: deque[tuple[Callable[[], None], int]] = deque()
         self._bytes = 0
         self._closing = False
@@ -113,6 +116,11 @@ class Sender:
             self._bytes += size
             self._changed.notify_all()
 
+    def drain(self) -> None:
+        """Waits until every job has run."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._jobs)
+
     def finish(self) -> None:
         """Sends what is queued and finishes the writer. If that fails, aborts."""
         try:
@@ -169,16 +177,14 @@ class Sender:
             )
 
     def _count(self, send: Callable[[Any], None]) -> None:
-        sent = False
         if self._writer is not None and time.monotonic() >= self._retry_at:
             try:
                 send(self._writer)
-                sent = True
+                self._accepted += 1
+                return
             except UnavailableError as error:
                 self._ride_out(error)
-        with self._changed:
-            self._accepted += sent
-            self.dropped += not sent
+        self.dropped += 1
 
     def _ride_out(self, error: UnavailableError) -> None:
         if not self._drop:

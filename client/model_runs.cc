@@ -134,7 +134,9 @@ absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
   ASSIGN_OR_RETURN(checked.calls, Resolve(recipe, layers, units));
   Rewrite rewrite(model);
   RETURN_IF_ERROR(CheckCalls(connection, session, options, checked, rewrite));
-  RETURN_IF_ERROR(output.Check({rewrite.Result(), checked.encodings, model.metadata}));
+  ASSIGN_OR_RETURN(const auto warnings,
+                   output.Check({rewrite.Result(), checked.encodings, model.metadata}));
+  checked.report.mutable_warnings()->Add(warnings.begin(), warnings.end());
 
   v1::Report& report = checked.report;
   ListUnquantized(model, checked.encodings, rewrite, report);

@@ -177,8 +177,10 @@ absl::Status RunQuantize(Service& service, QuantizeCommand command) {
     RETURN_IF_ERROR(report_file->Commit());
   }
   if (!command.quiet) std::cout << ReportText(report) << std::flush;
-  for (const std::string& warning : report.calibration().warnings()) {
-    std::cerr << "quantctl: warning: " << Printable(warning) << "\n";
+  for (const auto* warnings : {&report.calibration().warnings(), &report.warnings()}) {
+    for (const std::string& warning : *warnings) {
+      std::cerr << "quantctl: warning: " << Printable(warning) << "\n";
+    }
   }
   return absl::OkStatus();
 }

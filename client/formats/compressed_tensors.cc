@@ -61,13 +61,13 @@ class CompressedTensorsSink final : public ModelSink {
     return AdaptToCompressedTensors(model, recipe, units);
   }
 
-  absl::Status Check(const Manifest& manifest) override {
+  absl::StatusOr<std::vector<std::string>> Check(const Manifest& manifest) override {
     ASSIGN_OR_RETURN(layout_, LayOutCompressedTensors(manifest));
-    return absl::OkStatus();
+    return layout_.warnings;
   }
 
   absl::Status Begin(const Manifest& manifest) override {
-    RETURN_IF_ERROR(Check(manifest));
+    RETURN_IF_ERROR(Check(manifest).status());
     ASSIGN_OR_RETURN(folder_, OutputFolder::Create(path_));
     std::ranges::sort(layout_.tensors, {},
                       [](const StoredTensor& stored) { return wire::TensorName(stored.header); });
@@ -215,8 +215,9 @@ class CompressedTensorsPreview final : public MemorySink {
                      std::vector<v1::Unit>& units) override {
     return AdaptToCompressedTensors(model, recipe, units);
   }
-  absl::Status Check(const Manifest& manifest) override {
-    return LayOutCompressedTensors(manifest).status();
+  absl::StatusOr<std::vector<std::string>> Check(const Manifest& manifest) override {
+    ASSIGN_OR_RETURN(CompressedLayout layout, LayOutCompressedTensors(manifest));
+    return std::move(layout.warnings);
   }
 };
 

@@ -1,8 +1,11 @@
 #include "client/formats/ct_scheme.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/status.h"
@@ -47,6 +50,7 @@ class Translator {
       const std::string& layer = encoding.tensor().layer();
       const absl::StatusOr<ordered_json> scheme = AddLayer(encoding);
       schemes_[layer] = scheme.value_or(nullptr);
+      if (scheme.ok()) WarnOfLoaders(encoding, *scheme);
       if (!scheme.ok()) faults_[std::string(scheme.status().message())].push_back(Quote(layer));
     }
     for (const auto& [name, index] : left_) {
@@ -211,6 +215,27 @@ class Translator {
     return json;
   }
 
+  // What the format allows, but transformers 5 gets wrong.
+  void WarnOfLoaders(const v1::Encoding& encoding, const ordered_json& scheme) {
+    const auto warn = [&](const char* text) {
+      if (std::ranges::count(layout_.warnings, text) == 0) layout_.warnings.emplace_back(text);
+    };
+    const ordered_json& format = scheme["format"];
+    const bool plain_fp8 = format == "float-quantized" &&
+                           scheme["weights"]["strategy"] == "channel" &&
+                           encoding.activations().scales() != v1::Activations::SCALES_TENSOR;
+    if (absl::StrContains(encoding.tensor().layer(), ".experts.") && !plain_fp8 &&
+        format != "pack-quantized" && format != "mxfp4-pack-quantized") {
+      warn(
+          "transformers 5 cannot load experts in this scheme, and loads NVFP4 ones with wrong "
+          "weights; for it, use fp8, w4a16 or mxfp4");
+    }
+    if (encoding.format() == v1::NUMBER_FORMAT_FP4_E2M1 &&
+        encoding.tensor().dtype() != v1::DATA_TYPE_BF16) {
+      warn("transformers unpacks FP4 to BF16 only; load this model with dtype=torch.bfloat16");
+    }
+  }
+
   void CheckFused() {
     for (const auto& [layer, scheme] : schemes_) {
       for (const std::string& other :
@@ -243,6 +268,10 @@ class Translator {
                            {"quantization_status", "compressed"}};
     for (size_t i = 0; i < groups.size(); ++i) {
       if (groups[i]["format"] != groups[0]["format"]) config["format"] = "mixed-precision";
+      // transformers finds the scheme of fused experts only by a pattern that names them.
+      for (std::string& target : targets[i]) {
+        if (absl::StrContains(target, ".experts.")) target = "re:" + RE2::QuoteMeta(target) + "$";
+      }
       groups[i]["targets"] = groups.size() == 1 ? std::vector<std::string>{"Linear"} : targets[i];
       config["config_groups"]["group_" + std::to_string(i)] = groups[i];
     }

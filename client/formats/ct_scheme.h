@@ -20,6 +20,7 @@ struct StoredTensor {
 struct CompressedLayout {
   std::vector<StoredTensor> tensors;
   nlohmann::ordered_json config;  // The value of `quantization_config`.
+  std::vector<std::string> warnings;
 };
 
 // Gives rules the format's defaults, and makes units of the layers that vLLM fuses.

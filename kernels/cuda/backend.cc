@@ -73,11 +73,12 @@ class CudaBackend final : public Backend {
     }
     chosen->reserved += bytes;
     lock.unlock();
-    return OpenStream(*chosen->device, [this, chosen, bytes] {
-      const std::lock_guard closing(mutex_);
-      chosen->reserved -= bytes;
-      freed_.notify_all();
-    });
+    return OpenStream(*chosen->device, chosen->device->properties().multiProcessorCount,
+                      [this, chosen, bytes] {
+                        const std::lock_guard closing(mutex_);
+                        chosen->reserved -= bytes;
+                        freed_.notify_all();
+                      });
   }
 
  private:
@@ -91,6 +92,25 @@ class CudaBackend final : public Backend {
   std::condition_variable freed_;
 };
 
+// One GPU, outside any budget. Every other stream has the smallest grids, since the
+// cases are too small to make the kernels of a large GPU go round their loops.
+class Trial final : public Backend {
+ public:
+  explicit Trial(Device& device) : device_(device) {}
+
+  std::string Name() const override { return device_.properties().name; }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream(int64_t /*bytes*/) override {
+    // Cycles are even, so this flips at each, and every kind of case gets both.
+    const bool small = (streams_ + streams_ / kConformanceCycle) % 2 == 0;
+    ++streams_;
+    return OpenStream(device_, small ? 1 : device_.properties().multiProcessorCount, [] {});
+  }
+
+ private:
+  Device& device_;
+  uint32_t streams_ = 0;
+};
+
 // Each GPU is checked once in a process, however many servers that starts.
 absl::Status CheckAnswers(const std::shared_ptr<Device>& device, Backend& trusted) {
   static std::mutex mutex;
@@ -99,7 +119,7 @@ absl::Status CheckAnswers(const std::shared_ptr<Device>& device, Backend& truste
   const std::string identity(properties.uuid.bytes, sizeof properties.uuid.bytes);
   const std::lock_guard lock(mutex);
   if (passed->contains(identity)) return absl::OkStatus();
-  CudaBackend alone({device});
+  Trial alone(*device);
   for (uint32_t number = 0; number < kStartUpCases; ++number) {
     RETURN_IF_ERROR(
         Within(absl::StrFormat("GPU %d (%s) failed its check", device->index(), properties.name),

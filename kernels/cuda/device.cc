@@ -1,5 +1,7 @@
 #include "kernels/cuda/device.h"
 
+#include <algorithm>
+
 #include "kernels/status.h"
 
 namespace quantd::kernels::cuda {
@@ -7,6 +9,8 @@ namespace {
 
 // Pinned memory is taken from the whole host, so little is kept idle.
 constexpr size_t kMaxIdlePinnedBlocks = 64;
+// A model may share the GPU, so what one large unit took is given back.
+constexpr int64_t kMaxIdleDeviceBytes = int64_t{512} << 20;
 
 }  // namespace
 
@@ -26,7 +30,7 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(int index, int64_t budget) 
   wanted.location.id = index;
   RETURN_IF_ERROR(check(cudaMemPoolCreate(&device->pool_, &wanted)));
   // By default a pool gives all its memory back at each synchronisation.
-  auto threshold = static_cast<uint64_t>(device->budget_);
+  auto threshold = static_cast<uint64_t>(std::min(device->budget_, kMaxIdleDeviceBytes));
   RETURN_IF_ERROR(
       check(cudaMemPoolSetAttribute(device->pool_, cudaMemPoolAttrReleaseThreshold, &threshold)));
   return device;

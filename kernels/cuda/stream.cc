@@ -54,10 +54,10 @@ struct Staging {
 
 class CudaStream final : public Stream {
  public:
-  CudaStream(Device& device, std::function<void()> on_close)
+  CudaStream(Device& device, int multiprocessors, std::function<void()> on_close)
       : device_(device),
         on_close_(std::move(on_close)),
-        queue_{.multiprocessors = device.properties().multiProcessorCount,
+        queue_{.multiprocessors = multiprocessors,
                .max_shared_bytes = static_cast<int>(device.properties().sharedMemPerBlockOptin),
                .scratch = [this](int64_t bytes) { return ForStep(bytes, queue_.stream); }} {
     const Scope scope = Enter("quantd open");
@@ -270,8 +270,9 @@ class CudaStream final : public Stream {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> OpenStream(Device& device, std::function<void()> on_close) {
-  auto stream = std::make_unique<CudaStream>(device, std::move(on_close));
+absl::StatusOr<std::unique_ptr<Stream>> OpenStream(Device& device, int multiprocessors,
+                                                   std::function<void()> on_close) {
+  auto stream = std::make_unique<CudaStream>(device, multiprocessors, std::move(on_close));
   RETURN_IF_ERROR(stream->status());
   return stream;
 }

@@ -53,9 +53,9 @@ def test_the_kernel_check_can_be_copied_to_another_machine(build):
     program = build / "bin/quantd-kernel-check"
     if not program.exists():
         pytest.skip("built without CUDA")
-    needed = re.findall(
-        r"NEEDED +(\S+)", subprocess.check_output(["objdump", "-p", program], text=True)
-    )
+    headers = subprocess.check_output(["objdump", "-p", program], text=True)
+    needed = re.findall(r"NEEDED +(\S+)", headers)
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", headers))) <= 34
     assert needed
     assert all(
         re.match(r"(libc|libm|libdl|librt|libpthread)\.so|ld-linux", name) for name in needed

@@ -6,15 +6,12 @@ import shutil
 import subprocess
 
 import pytest
+import torch
+import transformers
+from checkpoints import check_vllm_rules, distance, files, load, logits, tensors
+from models import batches, tiny
 
 import quantd
-
-torch = pytest.importorskip("torch")
-pytest.importorskip("compressed_tensors")
-
-import transformers  # noqa: E402
-from checkpoints import check_vllm_rules, distance, files, load, logits, tensors  # noqa: E402
-from models import batches, tiny  # noqa: E402
 
 PRESETS = ["w8a8", "w8a8-static", "fp8", "fp8-static", "fp8-block", "w4a16", "nvfp4", "mxfp4"]
 LINEAR_LAYERS = {"llama": 14, "gqa": 14, "opt": 12, "moe": 32}

@@ -166,3 +166,15 @@ def test_what_the_format_cannot_hold_is_refused_before_any_work(client, checkpoi
         with pytest.raises(quantd.InvalidInputError, match=message):
             client.quantize(checkpoint, recipe, tmp_path / "out", dry_run=True)
     assert os.listdir(tmp_path) == ["model"]
+
+
+def test_schemes_that_transformers_misreads_come_with_a_warning(client):
+    def quantize(name, dtype, preset):
+        weights = {f"{name}.weight": torch.ones(2, 32, dtype=dtype)}
+        return client.quantize(weights, preset, format="compressed-tensors").data["warnings"]
+
+    assert quantize("mlp.experts.0.w2", torch.bfloat16, "fp8") == []
+    with pytest.warns(UserWarning, match="NVFP4 ones with wrong weights"):
+        quantize("mlp.experts.0.w2", torch.bfloat16, "nvfp4")
+    with pytest.warns(UserWarning, match="dtype=torch.bfloat16"):
+        quantize("mlp.w2", torch.float16, "mxfp4")

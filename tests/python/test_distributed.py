@@ -7,16 +7,13 @@ import subprocess
 import sys
 import time
 
+import distributed_worker as worker
 import pytest
+import torch
+from checkpoints import check_vllm_rules, distance, files, load, logits, tensors
+from models import batches, tiny
 
 import quantd
-
-torch = pytest.importorskip("torch")
-pytest.importorskip("compressed_tensors")
-
-import distributed_worker as worker  # noqa: E402
-from checkpoints import check_vllm_rules, distance, files, load, logits, tensors  # noqa: E402
-from models import batches, tiny  # noqa: E402
 
 
 @pytest.fixture(scope="module")

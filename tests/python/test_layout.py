@@ -1,11 +1,12 @@
 import models
 import pytest
-import quantd
 import torch
-from quantd._torch.layout import Layout
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers.core_model_loading import Transpose, WeightConverter
+
+import quantd
+from quantd._torch.layout import Layout
 
 
 def assert_matches_saved(model, folder):

@@ -6,10 +6,11 @@ import models
 import pytest
 import torch
 import transformers
-from quantd._torch.layout import Layout
-from quantd._torch.units import find_units
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+from quantd._torch.layout import Layout
+from quantd._torch.units import find_units
 
 BATCH = models.batches(1)[0]
 ROWS = torch.randn(6, 8, generator=torch.Generator().manual_seed(0))

@@ -48,8 +48,11 @@ class ModelSink {
                              std::vector<v1::Unit>& /*units*/) {
     return absl::OkStatus();
   }
-  // When quantizing, in a dry run too: refuses what the format cannot hold.
-  virtual absl::Status Check(const Manifest& /*manifest*/) { return absl::OkStatus(); }
+  // When quantizing, in a dry run too: refuses what the format cannot hold, and
+  // returns warnings about the rest.
+  virtual absl::StatusOr<std::vector<std::string>> Check(const Manifest& /*manifest*/) {
+    return std::vector<std::string>();
+  }
   virtual absl::Status Begin(const Manifest& manifest) = 0;
   // Bytes of `manifest.tensors[tensor]`. Tensors come in any order, and again
   // from their start if a call is retried.

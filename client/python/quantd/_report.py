@@ -45,16 +45,19 @@ class Report:
         totals: dict[str, Any] = self.data["totals"]
         return totals
 
-    def emulate(self, model: torch.nn.Module) -> Emulation:
+    def emulate(self, model: torch.nn.Module, *, expert_inputs: bool = True) -> Emulation:
         """Makes the float model that was quantized compute as the result does, until `undo()`.
 
-        The returned object is also a context manager.
+        The returned object is also a context manager. Without `expert_inputs`, the inputs of
+        experts stay unquantized, as transformers leaves them.
         """
         from quantd._torch.emulate import Emulation
 
         if self.replay is None:
             raise StateError("this report is not of a run in this process; quantize the model")
-        return Emulation(model, *self.replay(model))
+        emulation = Emulation(model, *self.replay(model))
+        emulation.expert_inputs = expert_inputs
+        return emulation
 
     def __str__(self) -> str:
         return _native.report_text(json.dumps(self.data))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,9 +77,7 @@ class Run:
     session: _native.Session | None
     recipe: Recipe
     output: PathLike | None = None  # None keeps the result in the report.
-    format: str | None = (
-        None  # "raw" or "compressed-tensors"; by default, as the output's name says.
-    )
+    format: str | None = None  # By default, as the output's name says.
     group_size: int | None = None
     units: Sequence[Mapping[str, Any]] | None = None  # Default: the session's.
     assets: PathLike | None = None  # The folder with config.json and the tokenizer's files.
@@ -127,7 +126,12 @@ class Run:
         artifact = (
             Artifact(_tensors_of(result), json.loads(result.encodings)) if in_memory else None
         )
-        return Report(json.loads(result.report), artifact)
+        report = Report(json.loads(result.report), artifact)
+        for warning in report.data["warnings"] + report.data.get("calibration", {}).get(
+            "warnings", []
+        ):
+            warnings.warn(warning, stacklevel=4)
+        return report
 
     def resolved_format(self) -> str:
         """The format, with the default filled in."""

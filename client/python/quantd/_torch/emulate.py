@@ -130,7 +130,7 @@ class Emulation:
         if not mode.seen and all(x.numel() for x in args if isinstance(x, torch.Tensor)):
             raise InvalidInputError(
                 f"{type(module).__name__} does not call `linear` for each expert, so their inputs "
-                "cannot be quantized; set the emulation's expert_inputs to False"
+                "cannot be quantized; pass expert_inputs=False to emulate"
             )
         return output
 

@@ -76,7 +76,7 @@ absl::Status Rewrite::Run(ModelSink& output, std::vector<v1::Encoding> encodings
     total += version.bytes;
   }
   for (const Step& step : steps_) total += InputBytes(step);
-  RETURN_IF_ERROR(output.Begin({Result(), std::move(encodings), model_.metadata}));
+  RETURN_IF_ERROR(output.Begin({Result(), std::move(encodings), model_.metadata, model_.files}));
 
   int64_t done = 0;
   const auto advance = [&](int64_t bytes) {

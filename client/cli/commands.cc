@@ -2,7 +2,6 @@
 
 #include <re2/re2.h>
 
-#include <filesystem>
 #include <iostream>
 
 #include "absl/strings/match.h"
@@ -18,24 +17,11 @@
 namespace quantd::cli {
 namespace {
 
-bool SameFile(const std::string& a, const std::string& b) {
-  std::error_code error;
-  const auto resolved = [&](const std::string& path) {
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
-  };
-  return std::filesystem::equivalent(a, b, error) || (resolved(a) == resolved(b) && !error);
-}
-
 // Refuses to write over a file that the command also uses.
 absl::Status CheckDistinct(const Service& service, const std::string& output,
                            std::vector<std::string> others) {
   others.push_back(server::SqlitePathOf(service.embedded.store));
-  for (const std::string& other : others) {
-    if (other.empty() || !SameFile(output, other)) continue;
-    return Invalid("writing %s would replace %s, which this command also uses; choose another name",
-                   Quote(output), Quote(other));
-  }
-  return absl::OkStatus();
+  return formats::CheckDistinct(output, others);
 }
 
 absl::StatusOr<std::unique_ptr<formats::OutputFile>> CreateReport(const std::string& path) {
@@ -162,7 +148,7 @@ absl::Status RunQuantize(Service& service, QuantizeCommand command) {
 
   std::vector<std::string> used = model.files;
   used.insert(used.end(), {command.recipe, command.units.value_or("")});
-  if (!command.output.empty()) RETURN_IF_ERROR(CheckDistinct(service, command.output, used));
+  RETURN_IF_ERROR(CheckDistinct(service, command.output, used));
   ASSIGN_OR_RETURN(const auto output, NewSink(command.output, format, command.layout));
   used.push_back(command.output);
   std::unique_ptr<formats::OutputFile> report_file;

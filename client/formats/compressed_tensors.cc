@@ -18,6 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kConfigName = "config.json";
+// In the metadata of our shards, so that no folder of another's is ever replaced.
+constexpr const char* kWriterKey = "quantd.format";
 constexpr const char* kIndexName = "model.safetensors.index.json";
 
 // Whether the file is one that goes with a model's weights: a tokenizer's, say.
@@ -58,11 +60,13 @@ class CompressedTensorsSink final : public ModelSink {
     }
     RETURN_IF_ERROR(ReadAssets());
     RETURN_IF_ERROR(CheckTarget());
-    return AdaptToCompressedTensors(model, recipe, units);
+    ASSIGN_OR_RETURN(warnings_, AdaptToCompressedTensors(model, recipe, units));
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::vector<std::string>> Check(const Manifest& manifest) override {
-    ASSIGN_OR_RETURN(layout_, LayOutCompressedTensors(manifest));
+    ASSIGN_OR_RETURN(layout_, LayOutCompressedTensors(manifest, options_.tied_layers));
+    layout_.warnings.insert(layout_.warnings.end(), warnings_.begin(), warnings_.end());
     return layout_.warnings;
   }
 
@@ -164,12 +168,15 @@ class CompressedTensorsSink final : public ModelSink {
   absl::Status CheckTarget() const {
     ASSIGN_OR_RETURN(const std::set<std::string> names, NamesIn(path_));
     if (names.empty()) return absl::OkStatus();
-    const absl::StatusOr<nlohmann::json> config = ReadJsonFile((path_ / kConfigName).string());
-    const bool quantized = config.ok() && config->contains("quantization_config");
+    const auto is_our_shard = [&](const std::string& name) {
+      if (!name.ends_with(".safetensors")) return false;
+      const absl::StatusOr<Model> shard = OpenSafetensors((path_ / name).string());
+      return name.starts_with("model") && shard.ok() && shard->metadata.contains(kWriterKey);
+    };
+    const bool ours = std::ranges::any_of(names, is_our_shard);
     for (const std::string& name : names) {
-      const bool shard = name.starts_with("model") && name.ends_with(".safetensors");
-      if (quantized &&
-          (shard || name == kConfigName || name == kIndexName || assets_.contains(name)))
+      if (ours && (is_our_shard(name) || name == kConfigName || name == kIndexName ||
+                   assets_.contains(name)))
         continue;
       return Invalid(
           "the folder %s holds %s, which writing would remove; name a new or empty folder",
@@ -186,7 +193,7 @@ class CompressedTensorsSink final : public ModelSink {
     std::vector<v1::TensorHeader> headers;
     headers.reserve(tensors.size());
     for (const StoredTensor* stored : tensors) headers.push_back(stored->header);
-    RETURN_IF_ERROR(shard.Begin(headers, {}));
+    RETURN_IF_ERROR(shard.Begin(headers, {{kWriterKey, "compressed-tensors"}}));
     for (size_t i = 0; i < tensors.size(); ++i) {
       weight_map_[wire::TensorName(headers[i])] = name;
       if (tensors[i]->source) places_[*tensors[i]->source] = {&shard, i, tensors[i]->flip};
@@ -199,6 +206,7 @@ class CompressedTensorsSink final : public ModelSink {
   CompressedTensorsOptions options_;
   nlohmann::json config_;
   std::set<std::string> assets_;
+  std::vector<std::string> warnings_;
   CompressedLayout layout_;
   std::unique_ptr<OutputFolder> folder_;
   std::vector<std::unique_ptr<SafetensorsWriter>> shards_;
@@ -213,10 +221,10 @@ class CompressedTensorsPreview final : public MemorySink {
  public:
   absl::Status Adapt(const Model& model, v1::Recipe& recipe,
                      std::vector<v1::Unit>& units) override {
-    return AdaptToCompressedTensors(model, recipe, units);
+    return AdaptToCompressedTensors(model, recipe, units).status();
   }
   absl::StatusOr<std::vector<std::string>> Check(const Manifest& manifest) override {
-    ASSIGN_OR_RETURN(CompressedLayout layout, LayOutCompressedTensors(manifest));
+    ASSIGN_OR_RETURN(CompressedLayout layout, LayOutCompressedTensors(manifest, {}));
     return std::move(layout.warnings);
   }
 };

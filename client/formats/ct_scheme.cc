@@ -17,6 +17,9 @@ namespace {
 
 using nlohmann::ordered_json;
 
+constexpr const char* kUsualHeads[] = {"lm_head",   "lm_head.decoder", "cls.predictions.decoder",
+                                       "embed_out", "proj_out",        "vocab_projector"};
+
 // vLLM joins these into one matrix, with one scheme and one of each per-tensor scale.
 const std::vector<std::vector<std::string>>& FusedSets() {
   static const auto* const sets = new std::vector<std::vector<std::string>>{
@@ -45,7 +48,7 @@ class Translator {
       left_[wire::TensorName(manifest.tensors[i])] = i;
   }
 
-  absl::StatusOr<CompressedLayout> Run() {
+  absl::StatusOr<CompressedLayout> Run(const std::vector<std::string>& tied_layers) {
     for (const v1::Encoding& encoding : manifest_.encodings) {
       const std::string& layer = encoding.tensor().layer();
       const absl::StatusOr<ordered_json> scheme = AddLayer(encoding);
@@ -60,9 +63,11 @@ class Translator {
         schemes_.try_emplace(header.layer(), nullptr);
     }
     // A head that is tied to the embedding has no tensor of its own.
-    schemes_.try_emplace("lm_head", nullptr);
+    for (const char* head : kUsualHeads) schemes_.try_emplace(head, nullptr);
+    for (const std::string& layer : tied_layers) schemes_.try_emplace(layer, nullptr);
     if (faults_.empty()) CheckFused();
     std::vector<std::string> lines;
+    lines.reserve(faults_.size());
     for (const auto& [why, layers] : faults_) {
       lines.push_back(absl::StrCat("compressed-tensors ", why, ": ", absl::StrJoin(layers, ", ")));
     }
@@ -170,10 +175,10 @@ class Translator {
     const Shape shape = wire::ToShape(encoding.tensor().shape());
     Shape block = wire::ToShape(encoding.block_shape());
     for (const int axis : {0, 1}) block[axis] = block[axis] == -1 ? shape[axis] : block[axis];
-    const Shape counts = {shape[0] / block[0], shape[1] / block[1]};
+    Shape counts = {shape[0] / block[0], shape[1] / block[1]};
     if (encoding.format() == v1::NUMBER_FORMAT_FP4_E2M1) {
       const bool nvfp4 = scale_type == DType::kF8E4M3 && block == Shape{1, 16};
-      if (!nvfp4 && !(scale_type == DType::kF8E8M0 && block == Shape{1, 32})) {
+      if (!nvfp4 && (scale_type != DType::kF8E8M0 || block != Shape{1, 32})) {
         return Invalid(
             "has FP4 only as NVFP4 (groups of 16) and MXFP4 (groups of 32); use those presets as "
             "they are, or write raw");
@@ -253,25 +258,33 @@ class Translator {
     std::vector<ordered_json> groups;
     std::vector<std::vector<std::string>> targets;
     std::vector<std::string> ignored;
+    // What follows each dot of each name.
+    std::set<std::string> endings;
     for (const auto& [layer, scheme] : schemes_) {
-      if (scheme.is_null()) {
-        ignored.push_back(layer);
-        continue;
+      for (size_t dot = layer.find('.'); dot != std::string::npos; dot = layer.find('.', dot + 1)) {
+        endings.insert(layer.substr(dot + 1));
       }
+    }
+    for (const auto& [layer, scheme] : schemes_) {
       const size_t index = std::ranges::find(groups, scheme) - groups.begin();
-      if (index == groups.size()) groups.push_back(scheme);
+      if (index == groups.size() && !scheme.is_null()) groups.push_back(scheme);
       targets.resize(groups.size());
-      targets[index].push_back(layer);
+      std::vector<std::string>& names = scheme.is_null() ? ignored : targets[index];
+      // A loader may put a prefix before the checkpoint's names, as transformers does for a
+      // base model's. It also finds the scheme of fused experts only by a pattern.
+      const bool ambiguous = endings.contains(layer);
+      const bool expert = absl::StrContains(layer, ".experts.");
+      if (!expert) names.push_back(layer);
+      if (expert || !ambiguous) {
+        names.push_back(
+            absl::StrCat(ambiguous ? "re:" : "re:(.*\\.)?", RE2::QuoteMeta(layer), "$"));
+      }
     }
     ordered_json config = {{"quant_method", "compressed-tensors"},
                            {"format", groups[0]["format"]},
                            {"quantization_status", "compressed"}};
     for (size_t i = 0; i < groups.size(); ++i) {
       if (groups[i]["format"] != groups[0]["format"]) config["format"] = "mixed-precision";
-      // transformers finds the scheme of fused experts only by a pattern that names them.
-      for (std::string& target : targets[i]) {
-        if (absl::StrContains(target, ".experts.")) target = "re:" + RE2::QuoteMeta(target) + "$";
-      }
       groups[i]["targets"] = groups.size() == 1 ? std::vector<std::string>{"Linear"} : targets[i];
       config["config_groups"]["group_" + std::to_string(i)] = groups[i];
     }
@@ -285,6 +298,13 @@ class Translator {
   std::map<std::string, std::vector<std::string>> faults_;
   CompressedLayout layout_;
 };
+
+bool HasScalePerTensor(const v1::Rule& rule) {
+  const v1::PerBlock& method = rule.method().per_block();
+  return method.scale_type() == v1::PerBlock::SCALE_TYPE_FP8_E4M3 ||
+         std::ranges::count(method.block_shape(), -1) == 2 ||
+         rule.activations().scales() == v1::Activations::SCALES_TENSOR;
+}
 
 absl::Status AdaptRule(v1::Rule& rule) {
   if (rule.method().has_keep() || rule.method().kind_case() == v1::Method::KIND_NOT_SET)
@@ -311,29 +331,43 @@ absl::Status AdaptRule(v1::Rule& rule) {
 
 }  // namespace
 
-absl::Status AdaptToCompressedTensors(const Model& model, v1::Recipe& recipe,
-                                      std::vector<v1::Unit>& units) {
+absl::StatusOr<std::vector<std::string>> AdaptToCompressedTensors(const Model& model,
+                                                                  v1::Recipe& recipe,
+                                                                  std::vector<v1::Unit>& units) {
   for (v1::Rule& rule : *recipe.mutable_rules()) RETURN_IF_ERROR(AdaptRule(rule));
-  std::set<std::string> placed;
-  for (const v1::Unit& unit : units) {
-    for (const v1::Consumer& consumer : unit.consumers()) placed.insert(consumer.layer());
+  std::map<std::string, size_t> unit_of;
+  for (size_t i = 0; i < units.size(); ++i) {
+    for (const v1::Consumer& consumer : units[i].consumers()) unit_of[consumer.layer()] = i;
   }
-  const auto is_free = [&](const std::string& layer) {
-    return model.tensors.contains(layer + ".weight") && !placed.contains(layer);
+  const auto exists = [&](const std::string& layer) {
+    return model.tensors.contains(layer + ".weight");
   };
+  const bool shares_scales = std::ranges::any_of(recipe.rules(), HasScalePerTensor);
+  std::vector<std::string> warnings;
   for (const auto& [name, tensor] : model.tensors) {
     if (!name.ends_with(".weight")) continue;
-    const std::vector<std::string> fused = FusedWith(name.substr(0, name.rfind('.')), is_free);
-    if (fused.size() < 2) continue;
-    v1::Unit& unit = units.emplace_back();
-    for (const std::string& layer : fused) unit.add_consumers()->set_layer(layer);
+    const std::vector<std::string> fused = FusedWith(name.substr(0, name.rfind('.')), exists);
+    v1::Unit unplaced;
+    std::set<size_t> owners;
+    for (const std::string& layer : fused) {
+      if (!unit_of.contains(layer)) unplaced.add_consumers()->set_layer(layer);
+      owners.insert(unit_of.contains(layer) ? unit_of[layer] : SIZE_MAX);
+    }
+    if (unplaced.consumers_size() > 1) units.push_back(unplaced);
+    if (owners.size() > 1 && shares_scales && warnings.empty()) {
+      warnings.push_back(
+          absl::StrCat(LayerLabel(fused[0]),
+                       " is not in one unit with the layers that vLLM may fuse it with, so their "
+                       "scales differ, and vLLM would then load wrong weights"));
+    }
   }
-  return absl::OkStatus();
+  return warnings;
 }
 
-absl::StatusOr<CompressedLayout> LayOutCompressedTensors(const ModelSink::Manifest& manifest) {
+absl::StatusOr<CompressedLayout> LayOutCompressedTensors(
+    const ModelSink::Manifest& manifest, const std::vector<std::string>& tied_layers) {
   if (manifest.encodings.empty()) return Invalid("nothing is quantized; write a .safetensors file");
-  return Translator(manifest).Run();
+  return Translator(manifest).Run(tied_layers);
 }
 
 }  // namespace quantd::formats

@@ -24,10 +24,13 @@ struct CompressedLayout {
 };
 
 // Gives rules the format's defaults, and makes units of the layers that vLLM fuses.
-absl::Status AdaptToCompressedTensors(const Model& model, v1::Recipe& recipe,
-                                      std::vector<v1::Unit>& units);
+// Returns warnings.
+absl::StatusOr<std::vector<std::string>> AdaptToCompressedTensors(const Model& model,
+                                                                  v1::Recipe& recipe,
+                                                                  std::vector<v1::Unit>& units);
 
 // InvalidArgument, listing them all, if the format cannot hold some layers.
-absl::StatusOr<CompressedLayout> LayOutCompressedTensors(const ModelSink::Manifest& manifest);
+absl::StatusOr<CompressedLayout> LayOutCompressedTensors(
+    const ModelSink::Manifest& manifest, const std::vector<std::string>& tied_layers);
 
 }  // namespace quantd::formats

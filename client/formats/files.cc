@@ -100,6 +100,22 @@ absl::StatusOr<std::string> ReadText(const std::string& path, int64_t limit) {
   return text;
 }
 
+absl::Status CheckDistinct(const std::string& output, const std::vector<std::string>& others) {
+  std::error_code error;
+  const auto resolved = [&](const std::string& path) {
+    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  };
+  for (const std::string& other : others) {
+    if (other.empty() || output.empty()) continue;
+    if (std::filesystem::equivalent(output, other, error) ||
+        (resolved(output) == resolved(other) && !error)) {
+      return Invalid("writing %s would replace %s, which is also in use; choose another name",
+                     Quote(output), Quote(other));
+    }
+  }
+  return absl::OkStatus();
+}
+
 OutputFile::OutputFile(const std::string& path) : path_(path) {
   const std::filesystem::path folder = std::filesystem::path(path).parent_path();
   folder_ = folder.empty() ? "." : folder.string();

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "quantd/tensor.h"
@@ -32,6 +33,9 @@ class InputFile {
 // byte-order mark is dropped.
 absl::StatusOr<std::string> ReadText(const std::string& path, int64_t limit);
 
+// InvalidArgument if writing `output` would replace one of `others`.
+absl::Status CheckDistinct(const std::string& output, const std::vector<std::string>& others);
+
 // A file that is written beside its path, and takes that name only on Commit.
 // Where the file system allows it has no name until then, so that not even a
 // killed process leaves it behind.
@@ -42,6 +46,7 @@ class OutputFile {
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
+  const std::string& path() const { return path_; }
   absl::Status Write(int64_t offset, Bytes data);
   absl::Status Commit();
 

@@ -15,9 +15,11 @@ constexpr const char* kRawVersion = "1";
 
 class RawSink final : public ModelSink {
  public:
-  explicit RawSink(std::unique_ptr<OutputFile> file) : writer_(std::move(file)) {}
+  explicit RawSink(std::unique_ptr<OutputFile> file)
+      : path_(file->path()), writer_(std::move(file)) {}
 
   absl::Status Begin(const Manifest& manifest) override {
+    RETURN_IF_ERROR(CheckDistinct(path_, manifest.sources));
     std::map<std::string, std::string> metadata = manifest.metadata;
     if (!manifest.encodings.empty()) {
       nlohmann::ordered_json encodings;
@@ -35,6 +37,7 @@ class RawSink final : public ModelSink {
   absl::Status Commit() override { return writer_.Commit(); }
 
  private:
+  std::string path_;
   SafetensorsWriter writer_;
 };
 

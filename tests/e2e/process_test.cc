@@ -78,6 +78,10 @@ TEST(ProcessTest, AWriterFinishesThroughKillsWithExactCounts) {
       const int64_t count = 1 + static_cast<int64_t>(random() % 100);
       ASSERT_OK(writer.Observe("a", Gaussian({count, 256}, batch, DType::kBF16).view()));
       rows += count;
+      // So that every kill meets an open stream, with batches since its last commit.
+      if (batch % 40 == 2) {
+        ASSERT_OK(writer.Flush());
+      }
       if (batch % 40 != 7) continue;
       absl::SleepFor(absl::Microseconds(random() % 3000));
       server.Stop(SIGKILL);

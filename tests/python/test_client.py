@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -178,3 +179,35 @@ def test_schemes_that_transformers_misreads_come_with_a_warning(client):
         quantize("mlp.experts.0.w2", torch.bfloat16, "nvfp4")
     with pytest.warns(UserWarning, match="dtype=torch.bfloat16"):
         quantize("mlp.w2", torch.float16, "mxfp4")
+
+
+def test_no_output_replaces_an_input_or_anothers_folder(client, checkpoint, tmp_path):
+    weights = checkpoint / "model.safetensors"
+    before = weights.read_bytes()
+    with pytest.raises(quantd.InvalidInputError, match="would replace"):
+        client.quantize(checkpoint, "int4", weights)
+    other = shutil.copytree(checkpoint, tmp_path / "other")
+    (other / "config.json").write_text('{"quantization_config": {"quant_method": "gptq"}}')
+    with pytest.raises(quantd.InvalidInputError, match="would remove"):
+        client.quantize(checkpoint, "w4a16", other)
+    assert weights.read_bytes() == (other / "model.safetensors").read_bytes() == before
+
+
+def test_units_that_split_fused_layers_come_with_a_warning(client, checkpoint, tmp_path):
+    units = [{"consumers": [{"layer": "l.q_proj"}]}]
+    with pytest.warns(UserWarning) as warned:
+        client.quantize(checkpoint, "nvfp4", tmp_path / "out", units=units)
+    assert any("vLLM may fuse" in str(warning.message) for warning in warned)
+
+
+def test_a_daemon_thread_inside_a_call_does_not_spoil_the_exit():
+    script = """
+import threading, time, quantd
+client = quantd.connect(store="sqlite::memory:")
+def ask():
+    while True:
+        client.info()
+threading.Thread(target=ask, daemon=True).start()
+time.sleep(0.2)
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

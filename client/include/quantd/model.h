@@ -39,6 +39,7 @@ class ModelSink {
     std::vector<v1::TensorHeader> tensors;
     std::vector<v1::Encoding> encodings;
     std::map<std::string, std::string> metadata;
+    std::vector<std::string> sources = {};  // The files that are being read.
   };
 
   virtual ~ModelSink() = default;
@@ -87,6 +88,9 @@ struct CompressedTensorsOptions {
   // The folder with config.json and the tokenizer's files. Default: the model's.
   std::string assets = {};
   int64_t max_shard_bytes = 5'000'000'000;
+  // Linear layers whose weight is tied to another's, and so is not among the tensors.
+  // The usual names of output heads are known already.
+  std::vector<std::string> tied_layers = {};
 };
 
 // Writes a checkpoint folder for transformers and vLLM. It appears, whole, only on

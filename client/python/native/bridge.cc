@@ -20,6 +20,14 @@ void CheckNotForked() {
               "connections are not there; start workers with the \"spawn\" method"));
 }
 
+void OrPark(absl::FunctionRef<void()> step) {
+  try {
+    step();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
 bool OnMainThread() {
   static const auto main_thread =
       nb::cast<uint64_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
@@ -55,20 +63,39 @@ void Check(const absl::Status& status) {
   throw nb::python_error();
 }
 
+void WithoutGil(absl::FunctionRef<void()> work) {
+  PyThreadState* state = PyEval_SaveThread();
+  std::exception_ptr thrown;
+  try {
+    work();
+  } catch (...) {
+    thrown = std::current_exception();
+  }
+  OrPark([state] { PyEval_RestoreThread(state); });
+  if (thrown) std::rethrow_exception(thrown);
+}
+
+void WithGil(absl::FunctionRef<void()> work) {
+  OrPark([work] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    work();
+    PyGILState_Release(state);
+  });
+}
+
 void RunBlocking(Timeout timeout, const std::function<void(const CallOptions&)>& work) {
   CheckNotForked();
   std::stop_source stop;
   const CallOptions call{timeout ? absl::Now() + absl::Seconds(*timeout) : absl::InfiniteFuture(),
                          stop.get_token()};
-  if (!OnMainThread()) {
-    const nb::gil_scoped_release released;
-    return work(call);
-  }
+  if (!OnMainThread()) return WithoutGil([&] { work(call); });
   // Python runs signal handlers only on this thread, so the work needs another.
   std::future<void> done = std::async(std::launch::async, [&] { work(call); });
   const auto finishes_soon = [&] {
-    const nb::gil_scoped_release released;
-    return done.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
+    bool ready = false;
+    WithoutGil(
+        [&] { ready = done.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready; });
+    return ready;
   };
   while (!finishes_soon()) {
     if (PyErr_CheckSignals() == 0) continue;

@@ -11,6 +11,7 @@
 #include <string>
 #include <tuple>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "google/protobuf/message.h"
 #include "quantd/call_options.h"
@@ -36,6 +37,11 @@ T Unwrap(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+// Once the interpreter is ending, taking the GIL unwinds a daemon thread, which
+// aborts the process if that crosses a destructor. These park the thread instead.
+void WithoutGil(absl::FunctionRef<void()> work);
+void WithGil(absl::FunctionRef<void()> work);  // `work` must not throw.
+
 // Runs `work` without the GIL. On the main thread, a signal whose handler raises
 // cancels it. Raises in a child of the process that first called this.
 void RunBlocking(Timeout timeout, const std::function<void(const CallOptions&)>& work);
@@ -58,9 +64,8 @@ template <class T>
 std::shared_ptr<T> Share(std::unique_ptr<T> object) {
   return std::shared_ptr<T>(object.release(), [owner = getpid()](T* doomed) {
     if (getpid() != owner) return;
-    std::optional<nb::gil_scoped_release> released;
-    if (PyGILState_Check() != 0) released.emplace();
-    delete doomed;
+    const auto destroy = [doomed] { delete doomed; };
+    PyGILState_Check() != 0 ? WithoutGil(destroy) : destroy();
   });
 }
 

@@ -48,13 +48,16 @@ void VisitArrays(State& s, const Visit& visit) {
 class Callbacks {
  public:
   absl::Status Run(const std::function<void()>& callback) {
-    const nb::gil_scoped_acquire held;
-    try {
-      if (!thrown_) callback();
-    } catch (...) {
-      thrown_ = std::current_exception();
-    }
-    return thrown_ ? absl::AbortedError("Python raised an exception") : absl::OkStatus();
+    bool failed = false;
+    WithGil([&] {
+      try {
+        if (!thrown_) callback();
+      } catch (const std::exception&) {
+        thrown_ = std::current_exception();
+      }
+      failed = thrown_ != nullptr;
+    });
+    return failed ? absl::AbortedError("Python raised an exception") : absl::OkStatus();
   }
 
   Progress Reporting(const nb::object& progress) {
@@ -123,6 +126,7 @@ struct PyQuantizeOptions {
   bool recipe_is_json = false, dry_run = false, allow_partial = false;
   std::optional<std::string> output, assets, units;
   std::optional<int64_t> group_size;
+  Names tied_layers;
   double wait = 0;
 };
 
@@ -185,8 +189,9 @@ struct PyClient {
         Unwrap(given.recipe_is_json ? ParseRecipe(given.recipe) : LoadRecipe(given.recipe));
     if (given.group_size) Check(SetGroupSize(recipe, *given.group_size));
     const std::string output = given.output.value_or("");
-    const auto sink = Unwrap(NewSink(output, Unwrap(ChooseFormat(output, given.format)),
-                                     {.assets = given.assets.value_or("")}));
+    const auto sink =
+        Unwrap(NewSink(output, Unwrap(ChooseFormat(output, given.format)),
+                       {.assets = given.assets.value_or(""), .tied_layers = given.tied_layers}));
     Callbacks callbacks;
     const Model model = source.Through(callbacks);
     QuantizeOptions options{.dry_run = given.dry_run,
@@ -247,6 +252,7 @@ void BindModels(nb::module_& module) {
       .def_rw("assets", &Options::assets)
       .def_rw("units", &Options::units)
       .def_rw("group_size", &Options::group_size)
+      .def_rw("tied_layers", &Options::tied_layers)
       .def_rw("wait", &Options::wait);
   nb::class_<PyResult>(module, "Result")
       .def_ro("report", &PyResult::report)

@@ -29,6 +29,7 @@ class QuantizeOptions:
     assets: str | None
     units: str | None
     group_size: int | None
+    tied_layers: list[str]
     wait: float
 
 class Result:

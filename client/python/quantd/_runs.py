@@ -8,13 +8,14 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from quantd import _native
 from quantd._progress import Progress, progress_bar
 from quantd._report import Artifact, Report
 from quantd._tensors import LazyTensor, Tensor, as_tensor, type_code
-from quantd.errors import InvalidInputError
+from quantd.errors import InvalidInputError, StateError
 
 PathLike = str | os.PathLike[str]
 Recipe = PathLike | Mapping[str, Any]  # A preset, a JSON file, or what that would hold.
@@ -47,6 +48,12 @@ def _deferred(name: str, array: Any) -> LazyTensor:
     if not getattr(array, "is_cuda", False):
         array = as_tensor(array, f'tensor "{name}"')
     return LazyTensor(array.dtype, array.shape, lambda: array)
+
+
+def _fingerprint(report: Report) -> list[tuple[Any, ...]]:
+    """Figures that repeat exactly, unless the weights or their statistics have changed."""
+    exact = ("name", "rows_observed", "max_error", "clipped_share")
+    return [tuple(layer[field] for field in exact) for layer in report.data["layers"]]
 
 
 def _tensors_of(result: _native.Result) -> dict[str, Tensor]:
@@ -86,6 +93,7 @@ class Run:
     allow_partial: bool = False
     progress: bool | Progress | None = None
     timeout: float | None = None
+    tied_layers: Sequence[str] = ()  # Layers whose weight is stored under another's name.
 
     def stored_units(self) -> list[dict[str, Any]]:
         """The units that the run would use."""
@@ -102,7 +110,7 @@ class Run:
             report = quantize_module(self, model)
         else:
             report = self.on_tensors(model)
-        report.replay = self._replay
+        report.replay = partial(self._replay, None if self.dry_run else _fingerprint(report))
         return report
 
     def on_tensors(self, source: PathLike | Mapping[str, Any]) -> Report:
@@ -117,6 +125,7 @@ class Run:
         options.group_size = self.group_size
         options.units = None if self.units is None else json.dumps({"units": list(self.units)})
         options.dry_run = self.dry_run
+        options.tied_layers = list(self.tied_layers)
         options.wait = self.wait
         options.allow_partial = self.allow_partial
         with progress_bar("quantizing", self.progress) as bar:
@@ -137,9 +146,16 @@ class Run:
         """The format, with the default filled in."""
         return _native.format_of(os.fspath(self.output or ""), self.format or "")
 
-    def _replay(self, model: Any) -> tuple[Artifact, dict[str, Tensor]]:
+    def _replay(
+        self, expected: list[tuple[Any, ...]] | None, model: Any
+    ) -> tuple[Artifact, dict[str, Tensor]]:
         again = replace(self, output=None, format=self.resolved_format(), dry_run=False)
-        artifact = again.on(model).artifact
+        report = again.on(model)
+        artifact = report.artifact
         if artifact is None:
             raise InvalidInputError("a sharded model cannot be emulated; load it in one process")
+        if expected not in (None, _fingerprint(report)):
+            raise StateError(
+                "the model or its statistics have changed since this report; quantize it again"
+            )
         return artifact, dequantize(self.client, artifact, None, None, self.progress, self.timeout)

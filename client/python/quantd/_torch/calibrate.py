@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import torch
 
+from quantd._torch.emulate import refuse_if_emulating
 from quantd._torch.experts import Experts
 from quantd._torch.inputs import Inputs
 from quantd._torch.layout import Layer, Layout
@@ -133,6 +134,7 @@ class Calibration:
     def __enter__(self) -> Calibration:
         if self._used:
             raise StateError("this calibration was used already; call session.calibrate again")
+        refuse_if_emulating(self._layout.root)
         self._used = True
         self._sender = self._open()
         try:

@@ -42,6 +42,8 @@ def _quantize(run: Run, layout: Layout, read: Callable[[Slot], torch.Tensor]) ->
         name: LazyTensor(slot.whole.dtype, _shape_of(slot), partial(read, slot))
         for name, slot in layout.slots.items()
     }
+    tied = [name for name in layout.layers if f"{name}.weight" not in layout.slots]
+    run = replace(run, tied_layers=tied)
     if any(layer.kind == "transposed" for layer in layout.layers.values()):
         run = replace(run, units=_with_input_axes(run.stored_units(), layout))
     if run.output is None or run.assets is not None or run.resolved_format() == "raw":

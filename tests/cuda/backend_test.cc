@@ -3,7 +3,6 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
-#include <future>
 #include <thread>
 
 #include "kernels/conformance.h"
@@ -55,11 +54,16 @@ class GpuTest : public ServiceTest {
     v1::Chunk reply;
     grpc::ClientContext context;
     const v1::Chunk request;
-    std::promise<bool> answered;
+    grpc::CompletionQueue queue;
     grpc::TemplatedGenericStub<v1::Chunk, v1::Chunk> stub(server_->InProcessChannel());
-    stub.UnaryCall(&context, "/grpc.health.v1.Health/Check", {}, &request, &reply,
-                   [&](const grpc::Status& status) { answered.set_value(status.ok()); });
-    return answered.get_future().get() && reply.tensor() == 1;
+    const auto call =
+        stub.PrepareUnaryCall(&context, "/grpc.health.v1.Health/Check", request, &queue);
+    grpc::Status status;
+    call->StartCall();
+    call->Finish(&reply, &status, &status);
+    void* tag = nullptr;
+    bool finished = false;
+    return queue.Next(&tag, &finished) && finished && status.ok() && reply.tensor() == 1;
   }
 
   const Tensors small_ = {{"a.weight", Gaussian({8, 64}, 1)}};

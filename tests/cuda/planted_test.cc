@@ -134,8 +134,9 @@ __global__ void Largest(int* cells, bool without_atomic) {
 }
 
 TEST_F(PlantedFaultTest, APlainUpdateInPlaceOfAnAtomic) {
-  EXPECT_EQ(Cells(Largest, false)[0], 163);
+  // The fault goes first: once the cell holds the largest value, no thread writes it.
   EXPECT_DEATH(Cells(Largest, true), "data race");
+  EXPECT_EQ(Cells(Largest, false)[0], 163);
 }
 #endif
 

@@ -3,7 +3,8 @@ quantd_library(quantd_client
   recipe.cc resolve.cc rewrite.cc target_bits.cc tensor_calls.cc writer.cc
   formats/compressed_tensors.cc formats/ct_scheme.cc formats/output_folder.cc
   formats/checkpoint.cc formats/files.cc formats/json.cc formats/raw.cc formats/safetensors.cc
-  formats/nnue.cc formats/nnue_net.cc formats/nnue_trainer.cc formats/sinks.cc report/report.cc)
+  formats/nnue.cc formats/nnue_net.cc formats/nnue_trainer.cc formats/sinks.cc
+  report/report.cc report/table.cc report/text.cc)
 # The report's page becomes a string literal.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report/page.html)
 file(READ report/page.html page)
@@ -18,7 +19,7 @@ target_link_libraries(quantd_client
   PRIVATE absl::cleanup $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PkgConfig::RE2)
 install(DIRECTORY include/ TYPE INCLUDE)
 
-quantd_program(quantctl cli/commands.cc cli/display.cc cli/main.cc cli/session_commands.cc)
+quantd_program(quantctl cli/commands.cc cli/main.cc cli/progress_bar.cc cli/session_commands.cc)
 target_link_libraries(quantctl PRIVATE quantd_client quantd_server quantd_gpu CLI11::CLI11 PkgConfig::RE2
                                        nlohmann_json::nlohmann_json)
 install(TARGETS quantctl)

@@ -73,7 +73,7 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientO
                      {.retry_for = absl::InfiniteDuration(), .credentials = own.credentials});
   const CallOptions first{std::min(call.deadline, absl::Now() + options.connect_timeout),
                           call.stop};
-  const absl::Status status = probe.ServerInfo(first).status();
+  const absl::Status status = probe.GetServerInfo(first).status();
   if (absl::IsDeadlineExceeded(status)) {
     return Error(
         absl::StatusCode::kUnavailable,
@@ -157,7 +157,7 @@ absl::StatusOr<Client::Clipped> Client::ClipWeights(const std::string& layer, co
   return clipped;
 }
 
-absl::StatusOr<v1::GetServerInfoResponse> Client::ServerInfo(const CallOptions& call) const {
+absl::StatusOr<v1::GetServerInfoResponse> Client::GetServerInfo(const CallOptions& call) const {
   return connection_->Call(&Stub::GetServerInfo, {}, call);
 }
 
@@ -184,7 +184,7 @@ absl::StatusOr<Writer> Session::OpenWriter(const WriterOptions& options,
   return Writer(std::make_unique<Writer::Impl>(std::move(outbox), options, message_bytes));
 }
 
-absl::StatusOr<std::vector<v1::WriterStatus>> Session::Writers(const CallOptions& call) const {
+absl::StatusOr<std::vector<v1::WriterStatus>> Session::ListWriters(const CallOptions& call) const {
   return ListAll(*connection_, &Stub::ListWriters, About<v1::ListWritersRequest>(ref_),
                  &v1::ListWritersResponse::writers, call);
 }
@@ -196,7 +196,7 @@ absl::Status Session::AbandonWriter(const std::string& writer, const CallOptions
   return connection_->Call(&Stub::AbandonWriter, request, call).status();
 }
 
-absl::StatusOr<std::vector<v1::Entry>> Session::Entries(const CallOptions& call) const {
+absl::StatusOr<std::vector<v1::Entry>> Session::ListEntries(const CallOptions& call) const {
   return ListAll(*connection_, &Stub::ListEntries, About<v1::ListEntriesRequest>(ref_),
                  &v1::ListEntriesResponse::entries, call);
 }
@@ -230,13 +230,21 @@ absl::Status Session::DeleteStatistics(const std::string& layer, v1::EntryKey::R
 
 absl::Status Session::SetUnits(const std::vector<v1::Unit>& units, const CallOptions& call) const {
   RETURN_IF_ERROR(wire::CheckUnits(units));
-  auto request = About<v1::PutUnitsRequest>(ref_);
-  request.mutable_units()->Add(units.begin(), units.end());
-  request.set_replace_all(true);
-  return connection_->Call(&Stub::PutUnits, request, call).status();
+  auto request = About<v1::SetUnitsRequest>(ref_);
+  auto next = units.begin();
+  do {
+    request.clear_units();
+    for (size_t bytes = 0; next != units.end() && bytes < wire::kPageBytes; ++next) {
+      *request.add_units() = *next;
+      bytes += next->ByteSizeLong();
+    }
+    RETURN_IF_ERROR(connection_->Call(&Stub::SetUnits, request, call).status());
+    request.set_append(true);
+  } while (next != units.end());
+  return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<v1::Unit>> Session::Units(const CallOptions& call) const {
+absl::StatusOr<std::vector<v1::Unit>> Session::ListUnits(const CallOptions& call) const {
   return ListAll(*connection_, &Stub::ListUnits, About<v1::ListUnitsRequest>(ref_),
                  &v1::ListUnitsResponse::units, call);
 }
@@ -245,11 +253,11 @@ absl::StatusOr<v1::Report> Session::Quantize(const Model& model, const v1::Recip
                                              ModelSink& output,
                                              const QuantizeOptions& options) const {
   ASSIGN_OR_RETURN(const std::vector<v1::Unit> units,
-                   options.units ? *options.units : Units(options.call));
+                   options.units ? *options.units : ListUnits(options.call));
   return client::QuantizeModel(*connection_, &ref_, model, recipe, units, output, options);
 }
 
-absl::StatusOr<v1::Report> Session::Summary(const CallOptions& call) const {
+absl::StatusOr<v1::Report> Session::GetSummary(const CallOptions& call) const {
   auto request = About<v1::GetSummaryRequest>(ref_);
   request.set_page_size(1000);
   v1::Report report;

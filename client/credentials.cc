@@ -24,7 +24,7 @@ Credentials Credentials::WithEnvironment() const {
     fill(filled.token, "QUANTD_TOKEN");
     fill(filled.token_file, "QUANTD_TOKEN_FILE");
   }
-  fill(filled.tls_ca, "QUANTD_CLIENT_CA");
+  fill(filled.tls_ca, "QUANTD_SERVER_CA");
   fill(filled.tls_cert, "QUANTD_CLIENT_CERT");
   fill(filled.tls_key, "QUANTD_CLIENT_KEY");
   return filled;

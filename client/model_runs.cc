@@ -148,8 +148,8 @@ absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
         "the model is quantized already (%s is); start from the original, or dequantize it",
         wire::TensorLabel(model.encodings[0].tensor()));
   }
-  if (options.min_sqnr_db && (options.dry_run || !std::isfinite(*options.min_sqnr_db))) {
-    return Invalid("a least SQNR of %g dB cannot be checked%s", *options.min_sqnr_db,
+  if (options.min_sqnr && (options.dry_run || !std::isfinite(*options.min_sqnr))) {
+    return Invalid("a least SQNR of %g dB cannot be checked%s", *options.min_sqnr,
                    options.dry_run ? " in a dry run; leave one out" : "; give a finite one");
   }
   if (std::ranges::any_of(recipe.rules(),
@@ -200,7 +200,7 @@ absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
   }
   FinishReport(report);
   if (options.on_report) RETURN_IF_ERROR(options.on_report(report));
-  if (options.min_sqnr_db) RETURN_IF_ERROR(CheckSqnr(report, *options.min_sqnr_db));
+  if (options.min_sqnr) RETURN_IF_ERROR(CheckSqnr(report, *options.min_sqnr));
   if (!options.dry_run) RETURN_IF_ERROR(output.Commit());
   return std::move(report);
 }

@@ -16,10 +16,10 @@ constexpr absl::Duration kCloseTimeout = absl::Seconds(5);
 constexpr int64_t kMaxHeaderBytes = wire::kMaxMessageBytes / 2;
 constexpr int64_t kItemBytes = 160;
 
-absl::StatusOr<v1::Batch::Part> StartPart(const std::string& layer, const BatchOptions& options) {
+absl::StatusOr<v1::Batch::Part> StartPart(const std::string& layer, const BatchOptions& options, const Shape& block_shape) {
   RETURN_IF_ERROR(wire::CheckName("layer", layer));
   v1::Batch::Part part;
-  *part.mutable_key() = wire::MakeKey(layer, options.role);
+  *part.mutable_key() = wire::MakeKey(layer, options.role.value_or(wire::UsualRole(block_shape)));
   for (const std::string& alias : options.aliases) {
     RETURN_IF_ERROR(Within(LayerLabel(layer), wire::CheckName("alias", alias)));
     part.add_aliases(alias);
@@ -70,14 +70,13 @@ Writer::Impl::~Impl() {
 absl::Status Writer::Impl::Observe(const std::string& layer, const TensorSource& batch,
                                    Bytes in_memory, const BatchOptions& options,
                                    const CallOptions& call) {
-  ASSIGN_OR_RETURN(v1::Batch::Part part, StartPart(layer, options));
+  ASSIGN_OR_RETURN(v1::Batch::Part part, StartPart(layer, options, options.observer.block_shape));
   // What is in memory anyway is best reduced in long runs.
   const int64_t slab = kernels::kSlabElements * (in_memory.empty() ? 1 : 256);
-  ObserverOptions kinds = options.observer;
-  kinds.gram = options.role == v1::EntryKey::ROLE_GRAM;
+  const bool gram = options.role == v1::EntryKey::ROLE_GRAM;
   ASSIGN_OR_RETURN(const auto observer,
                    Within(wire::KeyLabel(part.key()),
-                          kernels::Observer::Create(batch.dtype, batch.shape, kinds, slab)));
+                          kernels::Observer::Create(batch.dtype, batch.shape, options.observer, gram, slab)));
   ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(batch.dtype, batch.shape));
   return Number(
       [&]() -> absl::Status {
@@ -104,7 +103,7 @@ absl::Status Writer::Impl::Observe(const std::string& layer, const TensorSource&
 
 absl::Status Writer::Impl::Observe(const std::string& layer, const Statistics& statistics,
                                    const BatchOptions& options, const CallOptions& call) {
-  ASSIGN_OR_RETURN(v1::Batch::Part part, StartPart(layer, options));
+  ASSIGN_OR_RETURN(v1::Batch::Part part, StartPart(layer, options, statistics.spec.block_shape));
   RETURN_IF_ERROR(wire::CheckRole(part.key(), statistics.spec));
   return Number([&] { return Accumulate(std::move(part), statistics, call); }, call);
 }

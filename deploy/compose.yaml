@@ -42,7 +42,7 @@ services:
     environment:
       QUANTD_TLS_CERT: /run/secrets/tls.crt
       QUANTD_TLS_KEY: /run/secrets/tls.key
-      QUANTD_TOKENS: /run/secrets/tokens.json
+      QUANTD_TENANTS: /run/secrets/tokens.json
       # A service file, because libpq ignores a password file that more than its owner can read.
       QUANTD_STORE: postgresql:///?service=quantd
       PGSERVICEFILE: /run/secrets/pg_service.conf

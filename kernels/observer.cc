@@ -28,7 +28,7 @@ class Mirror {
 }  // namespace
 
 absl::StatusOr<Observer> Observer::Create(DType dtype, Shape shape, const ObserverOptions& options,
-                                          int64_t slab_elements) {
+                                          bool gram, int64_t slab_elements) {
   RETURN_IF_ERROR(ByteSize(dtype, shape).status());
   if (!IsQuantizable(dtype)) {
     return Invalid("a batch of type %s cannot be observed; convert it to F32, F16 or BF16",
@@ -55,7 +55,7 @@ absl::StatusOr<Observer> Observer::Create(DType dtype, Shape shape, const Observ
   spec.channel_axis = axis == rank - 1 ? -1 : axis;
   spec.moments = options.moments;
   spec.histogram = options.histogram;
-  spec.gram = options.gram;
+  spec.gram = gram;
   if (options.column_offset < 0 || spec.width < shape[axis] ||
       options.column_offset > spec.width - shape[axis]) {
     return Invalid(

@@ -67,6 +67,13 @@ std::string Quote(absl::string_view text) {
 
 std::string LayerLabel(absl::string_view name) { return "layer " + Quote(name); }
 
+std::string Counted(int64_t count, const char* one, const char* many) {
+  return absl::StrCat(count, " ",
+                      count == 1        ? one
+                      : many != nullptr ? many
+                                        : absl::StrCat(one, "s"));
+}
+
 std::string ByteString(int64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   auto size = static_cast<double>(bytes) / 1024;

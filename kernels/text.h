@@ -22,6 +22,9 @@ std::string Quote(absl::string_view text);
 // `layer "name"`, which starts every message about a layer.
 std::string LayerLabel(absl::string_view name);
 
+// "1 layer", "2 layers".
+std::string Counted(int64_t count, const char* one, const char* many = nullptr);
+
 // "1.5 MiB".
 std::string ByteString(int64_t bytes);
 

@@ -170,14 +170,13 @@ v1::Batch::Raw ToRaw(DType dtype, const Shape& shape, const ObserverOptions& opt
   return raw;
 }
 
-ObserverOptions OptionsOf(const v1::Batch::Raw& raw, v1::EntryKey::Role role) {
+ObserverOptions OptionsOf(const v1::Batch::Raw& raw) {
   return {.channel_axis = raw.has_channel_axis() ? raw.channel_axis() : -1,
           .moments = raw.moments(),
           .block_shape = ToShape(raw.block_shape()),
           .column_offset = raw.column_offset(),
           .full_width = raw.full_width(),
-          .histogram = raw.histogram(),
-          .gram = role == v1::EntryKey::ROLE_GRAM};
+          .histogram = raw.histogram()};
 }
 
 v1::Rejection MakeRejection(const v1::EntryKey& key, int64_t number, int64_t batches,

@@ -12,6 +12,10 @@ namespace quantd::wire {
 
 // ROLE_UNSPECIFIED means the input.
 v1::EntryKey MakeKey(const std::string& layer, v1::EntryKey::Role role);
+// Only a weight's block ranges are ever used.
+inline v1::EntryKey::Role UsualRole(const Shape& block_shape) {
+  return block_shape.empty() ? v1::EntryKey::ROLE_INPUT : v1::EntryKey::ROLE_WEIGHT;
+}
 const char* RoleName(v1::EntryKey::Role role);
 absl::StatusOr<v1::EntryKey::Role> RoleNamed(absl::string_view name);
 // InvalidArgument unless statistics of that kind go with the key's role.
@@ -37,7 +41,7 @@ absl::StatusOr<Statistics> ReadStatistics(const v1::StatisticsHeader& header, Ch
 absl::StatusOr<Statistics> ReadStatistics(const v1::StatisticsHeader& header, Bytes data);
 
 v1::Batch::Raw ToRaw(DType dtype, const Shape& shape, const ObserverOptions& options);
-ObserverOptions OptionsOf(const v1::Batch::Raw& raw, v1::EntryKey::Role role);
+ObserverOptions OptionsOf(const v1::Batch::Raw& raw);
 
 v1::Rejection MakeRejection(const v1::EntryKey& key, int64_t number, int64_t batches,
                             const absl::Status& cause);

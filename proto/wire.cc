@@ -1,7 +1,6 @@
 #include "proto/wire.h"
 
 #include <algorithm>
-#include <cmath>
 #include <random>
 
 #include "absl/strings/str_cat.h"
@@ -9,16 +8,6 @@
 #include "kernels/text.h"
 
 namespace quantd::wire {
-namespace {
-
-template <class Figures>
-void SetSqnrOf(Figures& figures) {
-  if (figures.noise() > 0 && figures.signal() > 0) {
-    figures.set_sqnr_db(10 * std::log10(figures.signal() / figures.noise()));
-  }
-}
-
-}  // namespace
 
 static_assert(static_cast<int>(DType::kC64) == v1::DATA_TYPE_C64);
 
@@ -86,8 +75,6 @@ std::string RandomName() {
   return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
 }
 
-void SetSqnr(v1::LayerReport& report) { SetSqnrOf(report); }
-
 void AddToTotals(const v1::LayerReport& report, v1::Totals& totals) {
   totals.set_layers(totals.layers() + 1);
   totals.set_bytes_before(totals.bytes_before() + report.bytes_before());
@@ -95,7 +82,7 @@ void AddToTotals(const v1::LayerReport& report, v1::Totals& totals) {
   totals.set_elements(totals.elements() + report.elements());
   totals.set_signal(totals.signal() + report.signal());
   totals.set_noise(totals.noise() + report.noise());
-  SetSqnrOf(totals);
+  SetSqnr(totals);
   if (!report.fallbacks().empty()) {
     totals.set_layers_with_fallbacks(totals.layers_with_fallbacks() + 1);
   }

@@ -1,6 +1,7 @@
 // What both sides need to read and write the protocol's messages.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <string>
 
@@ -65,8 +66,14 @@ absl::Status CheckName(const char* what, absl::string_view name);
 // 32 hex digits that no other process will choose.
 std::string RandomName();
 
-// Sets `report.sqnr_db` from its signal and noise.
-void SetSqnr(v1::LayerReport& report);
+// Sets `figures.sqnr_db` from its signal and noise.
+template <class Figures>
+void SetSqnr(Figures& figures) {
+  if (figures.noise() > 0 && figures.signal() > 0) {
+    figures.set_sqnr_db(10 * std::log10(figures.signal() / figures.noise()));
+  }
+}
+
 void AddToTotals(const v1::LayerReport& report, v1::Totals& totals);
 
 }  // namespace quantd::wire

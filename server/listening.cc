@@ -36,11 +36,11 @@ absl::Status CheckListening(const ServerOptions& options) {
   if (!encrypts && !options.tls.authority.empty()) {
     return Invalid("--tls-client-ca needs TLS; give --tls-cert and --tls-key too");
   }
-  const bool authenticates = !options.tokens.empty() || !options.tls.authority.empty();
+  const bool authenticates = !options.tenants.empty() || !options.tls.authority.empty();
   if (options.insecure || wire::IsLocal(address) || (encrypts && authenticates))
     return absl::OkStatus();
   return Invalid(
-      "listening on %s would let other machines in %s; give --tls-cert and --tls-key with --tokens "
+      "listening on %s would let other machines in %s; give --tls-cert and --tls-key with --tenants "
       "or --tls-client-ca, or pass --insecure if the network is trusted",
       Quote(address), encrypts ? "without credentials" : "unencrypted");
 }

@@ -48,7 +48,7 @@ int RunServer(int argc, char** argv) {
   app.add_option("--tls-key", options.tls.key, "Its private key");
   app.add_option("--tls-client-ca", options.tls.authority,
                  "Demand client certificates from this CA");
-  app.add_option("--tokens", options.tokens,
+  app.add_option("--tenants", options.tenants,
                  "A JSON file of tenants, with their tokens and quotas");
   std::string http_address;
   app.add_option("--http-listen", http_address, "HOST:PORT for /metrics, /livez and /readyz");

@@ -27,6 +27,8 @@ constexpr const char* kServiceName = "quantd.v1.QuantizationService";
 
 }  // namespace
 
+std::string ServerOptions::StoreFile() const { return SqlitePathOf(store); }
+
 struct Server::Parts {
   explicit Parts(const ServerOptions& given)
       : options(given),
@@ -97,7 +99,7 @@ struct Server::Parts {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   RETURN_IF_ERROR(CheckListening(options));
   auto parts = std::make_unique<Parts>(options);
-  ASSIGN_OR_RETURN(parts->tokens, Tokens::Open(options.tokens));
+  ASSIGN_OR_RETURN(parts->tokens, Tokens::Open(options.tenants));
   ASSIGN_OR_RETURN(auto backend, OpenBackend(options, parts->log));
   parts->backend = Timed(std::move(backend), parts->metrics);
   ASSIGN_OR_RETURN(auto database, OpenDatabase(options.store, options.store_connections));

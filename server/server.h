@@ -35,10 +35,13 @@ struct ServerOptions {
   int store_connections = 16;  // For PostgreSQL.
   // The paths of PEM files. With an authority, clients need certificates from it.
   wire::TlsFiles tls = {};
-  std::string tokens = {};  // The path of the tenants' file. Empty to let any caller in.
+  std::string tenants = {};  // The path of the tenants' file. Empty to let any caller in.
   // How long the server goes on serving once unready, for balancers to notice.
   absl::Duration drain_delay = absl::ZeroDuration();
   absl::Duration max_connection_age = absl::Minutes(10);
+
+  // The path of the store, or empty if it is not a file.
+  std::string StoreFile() const;
 };
 
 class Server {

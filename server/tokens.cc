@@ -109,11 +109,11 @@ absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Open(const std::string& path) {
 
 absl::StatusOr<bool> Tokens::Reload() {
   if (path_.empty()) return false;
-  ASSIGN_OR_RETURN(const std::string text, wire::ReadSecret("tokens file", path_));
+  ASSIGN_OR_RETURN(const std::string text, wire::ReadSecret("tenants file", path_));
   const std::string digest = Digest(text);
   const std::lock_guard lock(mutex_);
   if (digest == file_digest_) return false;
-  ASSIGN_OR_RETURN(tenants_, Within("the tokens file " + Quote(path_), ParseTokens(text)));
+  ASSIGN_OR_RETURN(tenants_, Within("the tenants file " + Quote(path_), ParseTokens(text)));
   file_digest_ = digest;
   return true;
 }

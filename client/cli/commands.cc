@@ -6,15 +6,15 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "client/cli/display.h"
+#include "client/cli/progress_bar.h"
 #include "client/formats/files.h"
+#include "client/report/table.h"
 #include "kernels/observer.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
 #include "proto/statistics.h"
 #include "proto/wire.h"
 #include "quantd/report.h"
-#include "server/store/database.h"
 
 namespace quantd::cli {
 namespace {
@@ -22,7 +22,7 @@ namespace {
 // Refuses to write over a file that the command also uses.
 absl::Status CheckDistinct(const Service& service, const std::string& output,
                            std::vector<std::string> others) {
-  others.push_back(server::SqlitePathOf(service.embedded.store));
+  others.push_back(service.embedded.StoreFile());
   return formats::CheckDistinct(output, others);
 }
 
@@ -71,7 +71,7 @@ absl::StatusOr<std::vector<NamedBatch>> BatchesOf(const Model& file,
     RETURN_IF_ERROR(wire::CheckName("layer", layer));
     RETURN_IF_ERROR(Within(
         LayerLabel(layer) + (layer != name ? ", tensor " + Quote(name) : ""),
-        kernels::Observer::Create(tensor.dtype, tensor.shape, command.batch.observer).status()));
+        kernels::Observer::Create(tensor.dtype, tensor.shape, command.batch.observer, command.batch.role == v1::EntryKey::ROLE_GRAM).status()));
     batches.push_back({layer, &tensor, ByteSize(tensor.dtype, tensor.shape).value_or(0)});
   }
   if (!batches.empty()) return batches;
@@ -108,10 +108,7 @@ absl::StatusOr<Client> Service::Connect(bool sessions) {
 }
 
 absl::Status RunObserve(Service& service, ObserveCommand command) {
-  if (command.role.empty())
-    command.role = command.batch.observer.block_shape.empty() ? "input" : "weight";
-  ASSIGN_OR_RETURN(command.batch.role, wire::RoleNamed(command.role));
-  command.batch.observer.gram = command.batch.role == v1::EntryKey::ROLE_GRAM;
+  ASSIGN_OR_RETURN(command.batch.role, command.role.empty() ? wire::UsualRole(command.batch.observer.block_shape) : wire::RoleNamed(command.role));
   command.writer.tolerate_rejections = true;
   RETURN_IF_ERROR(wire::CheckName("session", command.session));
   ASSIGN_OR_RETURN(const Model file, OpenModel(command.file));
@@ -192,7 +189,7 @@ absl::Status RunDequantize(Service& service, const DequantizeCommand& command) {
   ASSIGN_OR_RETURN(const Model model, OpenModel(command.input));
   RETURN_IF_ERROR(CheckDistinct(service, command.output, model.files));
   RETURN_IF_ERROR(CheckFloatsName(command.output));
-  ASSIGN_OR_RETURN(const auto output, NewSafetensorsSink(command.output));
+  ASSIGN_OR_RETURN(const auto output, NewRawSink(command.output));
   ASSIGN_OR_RETURN(const Client client, service.Connect(/*sessions=*/false));
   {
     ProgressBar bar("dequantizing", command.quiet);
@@ -219,7 +216,7 @@ absl::Status RunPresets(const std::string& name) {
 
 absl::Status RunInfo(Service& service) {
   ASSIGN_OR_RETURN(const Client client, service.Connect(/*sessions=*/false));
-  ASSIGN_OR_RETURN(const auto info, client.ServerInfo(service.call));
+  ASSIGN_OR_RETURN(const auto info, client.GetServerInfo(service.call));
   std::cout << ToJson(info, /*defaults=*/true) << "\n";
   return absl::OkStatus();
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "client/formats/sinks.h"
 #include "quantd/client.h"
 #include "server/server.h"
 

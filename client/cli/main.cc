@@ -190,7 +190,7 @@ class CommandLine {
     command.add_option("--session", quantize_.session, "The session with the statistics");
     command.add_option("--report", quantize_.report, "Write the report to a .json or .html file");
     command
-        .add_option("--min-sqnr", quantize_.options.min_sqnr_db,
+        .add_option("--min-sqnr", quantize_.options.min_sqnr,
                     "Fail, with no output, if a layer's SQNR is below this")
         ->type_name("DB");
     command.add_option("--format", quantize_.format, "Default: by the output's name")
@@ -215,7 +215,7 @@ class CommandLine {
                        "A JSON file of the layers that share inputs (default: the session's)");
     command.add_flag("--dry-run", quantize_.options.dry_run,
                      "Check everything and print the sizes");
-    AddDurationFlag(command, "--wait", quantize_.options.writer_wait, absl::ZeroDuration(),
+    AddDurationFlag(command, "--writer-wait", quantize_.options.writer_wait, absl::ZeroDuration(),
                     "How long to wait for unfinished writers");
     command.add_flag("--allow-partial", quantize_.options.allow_partial, "Do not wait for them");
     AddConcurrency(command, quantize_.options.concurrency);

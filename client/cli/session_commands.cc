@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
-#include "client/cli/display.h"
+#include "client/report/table.h"
 #include "client/formats/json.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
@@ -116,10 +116,10 @@ absl::Status ListSessions(Service& service, const SessionCommand& command) {
 absl::Status ShowSession(Service& service, const SessionCommand& command) {
   ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
   SessionContents contents;
-  ASSIGN_OR_RETURN(contents.writers, session.Writers(service.call));
-  ASSIGN_OR_RETURN(contents.entries, session.Entries(service.call));
-  ASSIGN_OR_RETURN(contents.units, session.Units(service.call));
-  ASSIGN_OR_RETURN(contents.summary, session.Summary(service.call));
+  ASSIGN_OR_RETURN(contents.writers, session.ListWriters(service.call));
+  ASSIGN_OR_RETURN(contents.entries, session.ListEntries(service.call));
+  ASSIGN_OR_RETURN(contents.units, session.ListUnits(service.call));
+  ASSIGN_OR_RETURN(contents.summary, session.GetSummary(service.call));
   if (command.json) return PrintJson(session, contents, command.values, service.call);
   PrintTables(session.info(), contents);
   return absl::OkStatus();

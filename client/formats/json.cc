@@ -174,6 +174,21 @@ absl::StatusOr<json> NormalMessage(const json& value, const Descriptor& type,
   return normal;
 }
 
+void IntegersAsNumbers(nlohmann::ordered_json& json, const Descriptor& type) {
+  if (!json.is_object()) return;  // A duration or a time.
+  for (const auto& [name, value] : json.items()) {
+    const FieldDescriptor& field = *type.FindFieldByName(name);
+    const auto convert = [&](nlohmann::ordered_json& item) {
+      if (field.cpp_type() == FieldDescriptor::CPPTYPE_INT64)
+        item = std::stoll(item.get<std::string>());
+      if (field.cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE)
+        IntegersAsNumbers(item, *field.message_type());
+    };
+    field.is_repeated() ? static_cast<void>(std::for_each(value.begin(), value.end(), convert))
+                        : convert(value);
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<json> ParseJson(const std::string& text, bool comments) {
@@ -210,7 +225,9 @@ nlohmann::ordered_json FromMessage(const google::protobuf::Message& message, boo
 #endif
   std::string text;
   if (!google::protobuf::util::MessageToJsonString(message, &text, options).ok()) return nullptr;
-  return nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
+  auto parsed = nlohmann::ordered_json::parse(text, nullptr, /*allow_exceptions=*/false);
+  IntegersAsNumbers(parsed, *message.GetDescriptor());
+  return parsed;
 }
 
 bool SameName(const std::string& a, const std::string& b) { return Folded(a) == Folded(b); }

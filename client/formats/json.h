@@ -18,6 +18,7 @@ absl::StatusOr<nlohmann::json> ReadJsonFile(const std::string& path);
 // Follows protobuf's JSON mapping, but takes names in any case and enum values
 // without their prefix.
 absl::Status ToMessage(const nlohmann::json& json, google::protobuf::Message& message);
+// Follows it too, but writes 64-bit integers as numbers.
 nlohmann::ordered_json FromMessage(const google::protobuf::Message& message, bool defaults);
 
 // Whether the two differ only in case, hyphens and underscores.

@@ -63,7 +63,7 @@ absl::Status TakeEncodings(Model& model) {
 
 }  // namespace formats
 
-absl::StatusOr<std::unique_ptr<ModelSink>> NewSafetensorsSink(const std::string& path) {
+absl::StatusOr<std::unique_ptr<ModelSink>> NewRawSink(const std::string& path) {
   ASSIGN_OR_RETURN(auto file, formats::OutputFile::Create(path));
   return std::make_unique<formats::RawSink>(std::move(file));
 }

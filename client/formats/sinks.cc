@@ -1,9 +1,9 @@
-// Chooses among the output formats.
+#include "client/formats/sinks.h"
+
 #include "absl/strings/match.h"
 #include "client/formats/ct_scheme.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
-#include "quantd/model.h"
 
 namespace quantd {
 namespace {
@@ -55,20 +55,17 @@ absl::Status CheckFloatsName(const std::string& output) {
   return absl::OkStatus();
 }
 
-std::unique_ptr<MemorySink> NewMemorySink(Format format) {
-  if (format == Format::kCompressedTensors) return std::make_unique<CompressedTensorsPreview>();
-  return std::make_unique<MemorySink>();
-}
-
 absl::StatusOr<std::unique_ptr<ModelSink>> NewSink(const std::string& output, Format format,
                                                    const SinkOptions& options) {
   if (format != Format::kNnue && (options.nnue.engine || options.nnue.description)) {
     return Invalid("an engine and a description are for nets, but the format is %s; leave them out",
                    FormatName(format));
   }
-  if (output.empty()) return NewMemorySink(format);
+  if (output.empty() && format == Format::kCompressedTensors)
+    return std::make_unique<CompressedTensorsPreview>();
+  if (output.empty()) return std::make_unique<MemorySink>();
   if (format == Format::kNnue) return NewNnueSink(output, options.nnue);
-  if (format == Format::kRaw) return NewSafetensorsSink(output);
+  if (format == Format::kRaw) return NewRawSink(output);
   return NewCompressedTensorsSink(output, options.compressed_tensors);
 }
 

@@ -233,8 +233,8 @@ absl::StatusOr<kernels::ErrorSums> Fitter::Work::Run(size_t target, const Pass& 
   if (!std::isfinite(figures.signal() + figures.noise())) {
     report.clear_output();
     report.add_fallbacks("its output's error is unknown: it overflows F32");
-  } else if (figures.noise() > 0 && figures.signal() > 0) {
-    figures.set_sqnr_db(10 * std::log10(figures.signal() / figures.noise()));
+  } else {
+    wire::SetSqnr(figures);
   }
   return sums;
 }

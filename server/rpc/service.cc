@@ -65,7 +65,7 @@ class Service final : public v1::QuantizationService::Service {
   QUANTD_UNARY(AbandonWriter)
   QUANTD_UNARY(ListEntries)
   QUANTD_UNARY(DeleteStatistics)
-  QUANTD_UNARY(PutUnits)
+  QUANTD_UNARY(SetUnits)
   QUANTD_UNARY(ListUnits)
   QUANTD_UNARY(GetSummary)
   QUANTD_UNARY(GetServerInfo)

@@ -55,7 +55,7 @@ absl::StatusOr<Ingest::Part> Ingest::Part::Check(const v1::Batch& batch,
     ASSIGN_OR_RETURN(
         part.observer,
         Within(label, kernels::Observer::Create(
-                          dtype, shape, wire::OptionsOf(given.raw(), part.entry.key.role()))));
+                          dtype, shape, wire::OptionsOf(given.raw()), part.entry.key.role() == v1::EntryKey::ROLE_GRAM)));
     ASSIGN_OR_RETURN(part.data_bytes, ByteSize(dtype, shape));
     part.entry.spec = part.observer->spec();
   } else if (given.has_reduced()) {

@@ -131,12 +131,12 @@ absl::Status Answer(Resources& resources, const Caller& caller,
   return resources.store.DeleteEntries(key, entries);
 }
 
-absl::Status Answer(Resources& resources, const Caller& caller, const v1::PutUnitsRequest& request,
-                    v1::PutUnitsResponse& /*response*/) {
+absl::Status Answer(Resources& resources, const Caller& caller, const v1::SetUnitsRequest& request,
+                    v1::SetUnitsResponse& /*response*/) {
   ASSIGN_OR_RETURN(const SessionKey key, CheckedSession(caller, request.session()));
   const std::vector<v1::Unit> units(request.units().begin(), request.units().end());
   RETURN_IF_ERROR(wire::CheckUnits(units));
-  return resources.store.PutUnits(key, units, request.replace_all());
+  return resources.store.SetUnits(key, units, request.append());
 }
 
 absl::Status Answer(Resources& resources, const Caller& caller, const v1::ListUnitsRequest& request,

@@ -27,7 +27,7 @@ absl::Status Answer(Resources&, const Caller&, const v1::ListEntriesRequest&,
                     v1::ListEntriesResponse&);
 absl::Status Answer(Resources&, const Caller&, const v1::DeleteStatisticsRequest&,
                     v1::DeleteStatisticsResponse&);
-absl::Status Answer(Resources&, const Caller&, const v1::PutUnitsRequest&, v1::PutUnitsResponse&);
+absl::Status Answer(Resources&, const Caller&, const v1::SetUnitsRequest&, v1::SetUnitsResponse&);
 absl::Status Answer(Resources&, const Caller&, const v1::ListUnitsRequest&, v1::ListUnitsResponse&);
 absl::Status Answer(Resources&, const Caller&, const v1::GetSummaryRequest&,
                     v1::GetSummaryResponse&);

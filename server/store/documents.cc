@@ -27,11 +27,11 @@ absl::StatusOr<Page<Message>> ListDocuments(Database& database, const SessionKey
 
 }  // namespace
 
-absl::Status Store::PutUnits(const SessionKey& key, const std::vector<v1::Unit>& units,
-                             bool replace_all) {
+absl::Status Store::SetUnits(const SessionKey& key, const std::vector<v1::Unit>& units,
+                             bool append) {
   return InSession(*database_, key, Access::kWrite, [&](SessionScope& scope) {
     RETURN_IF_ERROR(scope.Lock("units"));
-    if (replace_all) {
+    if (!append) {
       RETURN_IF_ERROR(scope.sql.Execute("DELETE FROM units WHERE session = $1", {scope.id}));
     }
     for (const v1::Unit& unit : units) {

@@ -50,7 +50,7 @@ Stream& TheStream() {
 
 std::vector<float> Observe(const Matrix& x) {
   const Observer observer =
-      Observer::Create(x.dtype, {x.rows, x.cols}, {}, x.rows * x.cols).value();
+      Observer::Create(x.dtype, {x.rows, x.cols}, {}, /*gram=*/false, x.rows * x.cols).value();
   const Statistics statistics =
       observer.Run(TheStream(), [&](int64_t size) { return Bytes(x.data, size); }).value();
   if (!statistics.Validate().ok()) std::abort();

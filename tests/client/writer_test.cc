@@ -131,7 +131,7 @@ TEST_F(WriterTest, EmptyBatchesAndIdleRanksAddNoFiller) {
   const Statistics e0 = Must(session().GetStatistics("e0"));
   EXPECT_EQ(e0.sum_squares[0] / static_cast<double>(e0.rows[0]), 4);
   EXPECT_THAT(e0.min, ElementsAre(2));
-  EXPECT_EQ(Must(session().Entries()).size(), 2);
+  EXPECT_EQ(Must(session().ListEntries()).size(), 2);
 }
 
 TEST_F(WriterTest, AMissingShardIsAnErrorAtQuantization) {
@@ -176,7 +176,7 @@ TEST_F(WriterTest, ReducedStatisticsComeInMessagesThatTheServerCanHold) {
   for (int layer = 0; layer < 40; ++layer)
     ASSERT_OK(writer.Observe(std::to_string(layer), wide.view()));
   EXPECT_OK(writer.Finish());
-  EXPECT_EQ(Must(session().Entries()).size(), 40);
+  EXPECT_EQ(Must(session().ListEntries()).size(), 40);
 }
 
 TEST_F(WriterTest, BatchesSurviveGracefulRestarts) {

@@ -88,7 +88,7 @@ class Cluster(contextlib.ExitStack):
 
     def client_environment(self):
         return {
-            "QUANTD_CLIENT_CA": self.credentials.cert("ca"),
+            "QUANTD_SERVER_CA": self.credentials.cert("ca"),
             "QUANTD_TOKEN_FILE": self.credentials.token_file,
         }
 

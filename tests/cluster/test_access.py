@@ -32,7 +32,7 @@ def request_for(method, session):
         "ListEntries": named,
         "GetStatistics": keyed,
         "DeleteStatistics": keyed,
-        "PutUnits": named | {"units": [{"consumers": [{"layer": "b"}]}], "replace_all": True},
+        "SetUnits": named | {"units": [{"consumers": [{"layer": "b"}]}]},
         "ListUnits": named,
         "Quantize": {"start": named | dry | smooth},
         "Dequantize": {"start": dry | {"encoding": encoding, "tensors": [tensor("weight", "I8")]}},
@@ -66,7 +66,7 @@ def session(owner):
     call, _ = stubs.open_writer(owner, reference["name"], "w")
     assert stubs.commit_batch(call, 1, "a", np.float32([[1]]))
     call.end()
-    owner.ask("PutUnits", session=reference, units=[{"consumers": [{"layer": "a"}]}])
+    owner.ask("SetUnits", session=reference, units=[{"consumers": [{"layer": "a"}]}])
     return reference
 
 

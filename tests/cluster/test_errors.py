@@ -46,7 +46,7 @@ def test_an_unfinished_writer(client):
         writer.observe("a", ONES)
         writer.flush()
         with pytest.raises(quantd.StateError, match="slow"):
-            session.quantize({"a.weight": ONES}, "smoothquant", wait=0.1, progress=False)
+            session.quantize({"a.weight": ONES}, "smoothquant", writer_wait=0.1, progress=False)
 
 
 def test_bad_data_early_in_a_large_tensor(client):

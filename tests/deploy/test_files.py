@@ -124,7 +124,7 @@ PLANTED = [
     (check_compose, "compose.yaml", "read_only", "readonly", "readonly"),
     (check_compose, "compose.yaml", "[postgres-password]", "[password]", "undefined secret"),
     (check_compose, "compose.gpu.yaml", "capabilities", "abilities", "abilities"),
-    (check_settings, POD, "QUANTD_TOKENS", "QUANTD_TOKEN", "QUANTD_TOKEN"),
+    (check_settings, POD, "QUANTD_TENANTS", "QUANTD_TOKEN", "QUANTD_TOKEN"),
     (check_settings, POD, "image: quantd", "image: quantd\n          args: [--tls]", "--tls"),
     (check_settings, "compose.gpu.yaml", "QUANTD_BACKEND", "QUANTD_DEVICE", "QUANTD_DEVICE"),
     (check_settings, "compose.yaml", "PROXY_REPLICA_CA", "PROXY_CA", "QUANTD_PROXY_CA"),

@@ -189,7 +189,7 @@ def test_an_interrupt_ends_a_wait_and_leaves_nothing(build, quantctl, server, mo
     command = ["quantize", "my model", "-o", "o.safetensors", "--recipe", "smoothquant", *where]
     assert "1 of 2 expected" in quantctl(*command, "--timeout", "2s", status=1).stderr
     asked = len(server.events())
-    waiting = subprocess.Popen([build / "bin/quantctl", *command, "--wait", "10m"])
+    waiting = subprocess.Popen([build / "bin/quantctl", *command, "--writer-wait", "10m"])
     while len(server.events()) < asked + 3:
         assert waiting.poll() is None
         time.sleep(0.01)

@@ -84,7 +84,7 @@ def test_certificates_are_reloaded(quantctl, start_server, eventually):
 
 
 def test_tenants_are_apart_and_tokens_are_reloaded(quantctl, start_server, eventually):
-    server = start_server(*identity("server"), "--tokens", "tokens.json")
+    server = start_server(*identity("server"), "--tenants", "tokens.json")
     remote = trusting(server)
     Path("token").write_text(f"{TOKENS['a']}\r\n", encoding="utf-16")
     quantctl("observe", "batch.safetensors", "--session", "s", *remote, "--token-file", "token")
@@ -115,7 +115,7 @@ def test_tenants_are_apart_and_tokens_are_reloaded(quantctl, start_server, event
 )
 def test_a_quota_stops_only_its_tenant(quantctl, start_server, quota, message):
     write_tokens(**quota)
-    server = start_server("--tokens", "tokens.json")
+    server = start_server("--tenants", "tokens.json")
     observe = ["observe", "batch.safetensors", "--server", server.address, "--session"]
     quantctl(*observe, "one", **holding(TOKENS["a"]))
     assert message in quantctl(*observe, "two", status=1, **holding(TOKENS["a"])).stderr
@@ -126,7 +126,7 @@ def test_a_quota_stops_only_its_tenant(quantctl, start_server, quota, message):
 
 def test_calls_beyond_the_quota_wait_their_turn(quantctl, start_server):
     write_tokens(max_calls=1)
-    server = start_server("--tokens", "tokens.json")
+    server = start_server("--tenants", "tokens.json")
     save_file({f"{i}.weight": np.ones((1024, 1024), np.float32) for i in range(8)}, "m.safetensors")
     command = [
         "m.safetensors",
@@ -163,7 +163,7 @@ def test_calls_beyond_the_quota_wait_their_turn(quantctl, start_server):
             "before",
         ),
         ([], b'{"tenants": [{"name": "a", "tokens": [], "tokens": []}]}', "a field twice"),
-        (["--tokens", '{"tokens": ["0123456789"]}'], None, "not its contents"),
+        (["--tenants", '{"tokens": ["0123456789"]}'], None, "not its contents"),
         ([], b"a 0123456789-0123456789", "line 1 is not JSON"),
         ([], '{"tenants": []}'.encode("utf-16"), "not UTF-8"),
     ],
@@ -171,7 +171,7 @@ def test_calls_beyond_the_quota_wait_their_turn(quantctl, start_server):
 def test_a_bad_setup_is_refused_at_the_start(build, flags, tokens, message):
     if tokens:
         Path("tokens.json").write_bytes(tokens)
-    command = [build / "bin/quantd", "--listen", "127.0.0.1:0", "--tokens", "tokens.json", *flags]
+    command = [build / "bin/quantd", "--listen", "127.0.0.1:0", "--tenants", "tokens.json", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and message in done.stderr and "0123456789" not in done.stderr
 
@@ -186,7 +186,7 @@ def test_a_password_is_wiped_from_the_command_line(start_server, quantctl):
 
 def test_a_token_may_come_by_a_pipe_and_is_never_repeated(quantctl, start_server):
     write_tokens(max_calls=0)
-    remote = ["--server", start_server("--tokens", "tokens.json").address]
+    remote = ["--server", start_server("--tenants", "tokens.json").address]
     quantctl("info", *remote, "--token-file", "/dev/stdin", input=TOKENS["a"])
     for flag, status in [("--token", 2), ("--token-file", 1)]:
         assert TOKENS["a"] not in quantctl("info", *remote, flag, TOKENS["a"], status=status).stderr

@@ -54,8 +54,7 @@ def calibrated(client):
 def check_loads_as_emulated(folder, report, model):
     loaded = load(folder)
     got = logits(loaded)  # The first pass decompresses the weights.
-    with report.emulate(model) as emulation:
-        emulation.expert_inputs = False
+    with report.emulate(model, expert_inputs=False):
         theirs = loaded.state_dict()
         for name, ours in model.state_dict().items():
             assert ours.dtype == theirs[name].dtype and torch.equal(ours, theirs[name]), name

@@ -56,7 +56,7 @@ def test_one_tensor_goes_there_and_back_through_dlpack(client):
 
 def test_clipping_counts_virtual_weights(client):
     weight, extra = np.float32([[1.5], [0]]), np.float32([[1]])
-    clipped, figures = client.clip(weight, {"role": "hidden"}, extra)
+    clipped, figures = client.clip_weights(weight, {"role": "hidden"}, virtual_weight=extra)
     assert (clipped.numpy().tolist(), figures["clipped"]) == ([[63 / 64], [0]], 1)
 
 
@@ -93,7 +93,7 @@ def test_a_wait_lets_other_threads_run_and_ends_on_ctrl_c(client):
     interrupt = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
     interrupt.start()
     with pytest.raises(KeyboardInterrupt):
-        session.quantize({"a.weight": np.ones((2, 2), np.float32)}, "int8", wait=600)
+        session.quantize({"a.weight": np.ones((2, 2), np.float32)}, "int8", writer_wait=600)
     assert session.writers() == []
 
 

@@ -404,7 +404,7 @@ def test_bad_batches_are_refused_and_hold_nothing_up(session, output, batches, m
         with pytest.raises(InvalidInputError, match=message):
             quantd.onnx.calibrate(session, linear(), batches)
         quantd.onnx.calibrate(session, linear(), [noise(4, 32)])
-        quantd.onnx.quantize(session, linear(), output, wait=0)
+        quantd.onnx.quantize(session, linear(), output, writer_wait=0)
 
 
 def test_onnx_is_optional():

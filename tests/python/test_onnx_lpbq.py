@@ -52,7 +52,7 @@ def test_the_runtime_and_the_json_give_our_weights(
     source, feed = layer(node, x, w, dtype), {"x": noise(*x, dtype=dtype)}
     output, encodings = tmp_path / "out.onnx", tmp_path / "out.encodings"
     quantd.onnx.quantize_lpbq(
-        client, source, output, block_size=16, encodings=encodings, encodings_version=version
+        client, source, output, group_size=16, encodings=encodings, encodings_version=version
     )
     onnx.checker.check_model(output, full_check=True)
     first, second = onnx.load(output).graph.node[:2]
@@ -71,14 +71,14 @@ def test_the_runtime_and_the_json_give_our_weights(
 
 def test_an_odd_number_of_codes_in_the_range_of_the_preset(client, tmp_path):
     source, output = layer("y = MatMul(x, w)", (2, 9), (9, 3)), tmp_path / "out.onnx"
-    quantd.onnx.quantize_lpbq(client, source, output, block_size=3, quant_min=-7)
+    quantd.onnx.quantize_lpbq(client, source, output, group_size=3, quant_min=-7)
     theirs = values_of(output, ["w_dequantized"], {"x": noise(2, 9)})["w_dequantized"]
     assert np.array_equal(theirs, lpbq_weight(client, initializers(source)["w"], 0, 3, -7))
 
 
 def test_a_weight_that_blocks_do_not_divide_is_reported(client, tmp_path):
     text = "(float[N, 3] x) => (float[N, 4] y) { a = MatMul(x, v) y = MatMul(a, w) }"
-    with pytest.warns(UserWarning, match='block_size 32 does not divide 3 input channels: "a"'):
+    with pytest.warns(UserWarning, match='group_size 32 does not divide 3 input channels: "a"'):
         report = quantd.onnx.quantize_lpbq(
             client, parse(text, v=(3, 64), w=(64, 4)), tmp_path / "o"
         )
@@ -89,8 +89,8 @@ def test_a_weight_that_blocks_do_not_divide_is_reported(client, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"block_size": 0}, "block_size is 0"),
-        ({"block_size": 5}, "to quantize; left in float, since block_size 5"),
+        ({"group_size": 0}, "group_size is 0"),
+        ({"group_size": 5}, "to quantize; left in float, since group_size 5"),
         ({"encodings_version": "0.6.1"}, "encodings_version is '0.6.1'"),
         ({"encodings": "out.onnx"}, "are both"),
         ({"encodings": "in.onnx"}, "would replace an input"),

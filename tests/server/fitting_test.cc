@@ -45,7 +45,7 @@ TEST_F(FittingTest, TheGramMatrixAddsUpOverBatchesAndRestarts) {
   ASSERT_OK(Observe("a", {Floats({2, 3}, {1, 2, 3, 0, -1, 2})}, kGram, /*raw=*/true));
   Restart();
   ASSERT_OK(Observe("a", {Floats({3}, {2, 0, 1})}, kGram, /*raw=*/false));
-  EXPECT_THAT(Must(session().GetStatistics("a", kGram.role)).gram, ElementsAre(5, 2, 5, 5, 4, 14));
+  EXPECT_THAT(Must(session().GetStatistics("a", *kGram.role)).gram, ElementsAre(5, 2, 5, 5, 4, 14));
   EXPECT_TRUE(Fails(session().GetStatistics("a"), kNotFound, {}));
 }
 

@@ -247,7 +247,7 @@ TEST_F(MethodsTest, EveryMethodFindsNaNAndInfinity) {
           << method;
     }
   }
-  EXPECT_TRUE(Must(session().Summary()).layers().empty());
+  EXPECT_TRUE(Must(session().GetSummary()).layers().empty());
 }
 
 TEST_F(MethodsTest, BadOptionsNameTheLayerTheValueAndTheWayOut) {
@@ -328,7 +328,7 @@ TEST_F(MethodsTest, TheSummaryHoldsEachLayersLatestReport) {
   for (const char* name : {"l.10.weight", "l.2.weight"}) model[name] = Gaussian({4, 8}, 1);
   ASSERT_OK(Quantize(model, R"({"qdq": {}})"));
   ASSERT_OK(Quantize(model, RecipeOf(PerBlock(R"("group_size": 8)"), "l.10")));
-  const v1::Report summary = Must(session().Summary());
+  const v1::Report summary = Must(session().GetSummary());
   ASSERT_EQ(summary.layers_size(), 2);
   EXPECT_EQ(summary.layers(0).method(), "qdq");
   EXPECT_EQ(summary.layers(1).method(), "per_block");

@@ -44,7 +44,7 @@ class ProtocolTest : public ServiceTest {
   // Whatever a test did, the server must be up and hold no memory.
   void TearDown() override {
     EXPECT_TRUE(
-        Eventually([&] { return Must(client_->ServerInfo()).memory_reserved_bytes() == 0; }));
+        Eventually([&] { return Must(client_->GetServerInfo()).memory_reserved_bytes() == 0; }));
   }
 
   std::unique_ptr<v1::QuantizationService::Stub> Dial() {
@@ -152,7 +152,7 @@ TEST_F(ProtocolTest, QuantizeNeedsExactlyTheDeclaredBytes) {
     for (const std::string& message : messages) call.Say(message);
     EXPECT_TRUE(Fails(call.End(), kInvalid, {"layer \"a\"", error}));
   }
-  EXPECT_TRUE(Must(session().Summary()).layers().empty());
+  EXPECT_TRUE(Must(session().GetSummary()).layers().empty());
 }
 
 TEST_F(ProtocolTest, BadStartsAreRefused) {
@@ -198,7 +198,7 @@ TEST_F(ProtocolTest, AMalformedBatchEndsTheStreamAndChangesNothing) {
     for (const std::string& message : messages) call.Say(message);
     EXPECT_TRUE(Fails(call.End(), kInvalid, parts));
   }
-  EXPECT_TRUE(Must(session().Entries()).empty());
+  EXPECT_TRUE(Must(session().ListEntries()).empty());
   EXPECT_OK(Observe("a", {Gaussian({7}, 1)})) << "no refused batch may fix the width";
 }
 
@@ -212,9 +212,9 @@ TEST_F(ProtocolTest, AnOlderStreamIsAbortedAndItsBatchesDoNotCount) {
   older.Say("flush {}");
   EXPECT_TRUE(Fails(older.End(), absl::StatusCode::kAborted, {"\"w\""}));
   EXPECT_OK(newer.End());
-  EXPECT_TRUE(Must(session().Entries()).empty());
+  EXPECT_TRUE(Must(session().ListEntries()).empty());
   // Ending a stream, even cleanly, does not finish the writer.
-  EXPECT_EQ(Must(session().Writers())[0].state(), v1::WriterStatus::STATE_OPEN);
+  EXPECT_EQ(Must(session().ListWriters())[0].state(), v1::WriterStatus::STATE_OPEN);
 }
 
 TEST_F(ProtocolTest, TheServerCommitsOnATimer) {
@@ -239,8 +239,8 @@ TEST_F(ProtocolTest, MemoryIsReservedBeforeDataFlows) {
   RawQuantize first = StartQuantize("[1, 2]");
   const int64_t reserved = first.Hear().admitted().admission().reserved_bytes();
   RawQuantize second = StartQuantize("[1, 2]");
-  EXPECT_TRUE(Eventually([&] { return Must(client_->ServerInfo()).waiting_calls() == 1; }));
-  EXPECT_EQ(Must(client_->ServerInfo()).memory_reserved_bytes(), reserved);
+  EXPECT_TRUE(Eventually([&] { return Must(client_->GetServerInfo()).waiting_calls() == 1; }));
+  EXPECT_EQ(Must(client_->GetServerInfo()).memory_reserved_bytes(), reserved);
   EXPECT_TRUE(Fails(StartQuantize("[1, 2]").End(), absl::StatusCode::kUnavailable, {"waiting"}));
   first.context->TryCancel();
   EXPECT_FALSE(first.End().ok());

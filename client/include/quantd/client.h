@@ -51,8 +51,8 @@ struct QuantizeOptions {
   bool allow_partial = false;
   Progress progress = {};
   CallOptions call = {};
-  // FailedPrecondition, with no output, if any layer's SQNR is below this.
-  std::optional<double> min_sqnr_db = {};
+  // FailedPrecondition, with no output, if any layer's SQNR is below this, in dB.
+  std::optional<double> min_sqnr = {};
   // Sees the report before that check, and before the output is committed. An error ends the run.
   std::function<absl::Status(const v1::Report&)> on_report = {};
   int concurrency = kDefaultConcurrency;
@@ -79,11 +79,11 @@ class Session {
 
   absl::StatusOr<Writer> OpenWriter(const WriterOptions& options = {},
                                     const CallOptions& call = {}) const;
-  absl::StatusOr<std::vector<v1::WriterStatus>> Writers(const CallOptions& call = {}) const;
+  absl::StatusOr<std::vector<v1::WriterStatus>> ListWriters(const CallOptions& call = {}) const;
   // Retires a writer that will never finish. What it committed stays.
   absl::Status AbandonWriter(const std::string& writer, const CallOptions& call = {}) const;
 
-  absl::StatusOr<std::vector<v1::Entry>> Entries(const CallOptions& call = {}) const;
+  absl::StatusOr<std::vector<v1::Entry>> ListEntries(const CallOptions& call = {}) const;
   absl::StatusOr<Statistics> GetStatistics(const std::string& layer,
                                            v1::EntryKey::Role role = v1::EntryKey::ROLE_INPUT,
                                            const CallOptions& call = {}) const;
@@ -91,16 +91,17 @@ class Session {
                                 v1::EntryKey::Role role = v1::EntryKey::ROLE_INPUT,
                                 const CallOptions& call = {}) const;
 
-  // Replaces the session's units.
+  // Replaces the session's units. A list of over 2 MiB is stored in parts, so after an error
+  // only some may be there.
   absl::Status SetUnits(const std::vector<v1::Unit>& units, const CallOptions& call = {}) const;
-  absl::StatusOr<std::vector<v1::Unit>> Units(const CallOptions& call = {}) const;
+  absl::StatusOr<std::vector<v1::Unit>> ListUnits(const CallOptions& call = {}) const;
 
   // As Client::Quantize, with the session's statistics. The whole run sees one
   // state of them, or fails with FailedPrecondition.
   absl::StatusOr<v1::Report> Quantize(const Model& model, const v1::Recipe& recipe,
                                       ModelSink& output, const QuantizeOptions& options = {}) const;
   // The latest report of each layer that was quantized in the session.
-  absl::StatusOr<v1::Report> Summary(const CallOptions& call = {}) const;
+  absl::StatusOr<v1::Report> GetSummary(const CallOptions& call = {}) const;
 
   absl::Status Delete(const CallOptions& call = {}) const;
 
@@ -151,7 +152,7 @@ class Client {
                                       const std::optional<TensorView>& virtual_weight = {},
                                       const CallOptions& call = {}) const;
 
-  absl::StatusOr<v1::GetServerInfoResponse> ServerInfo(const CallOptions& call = {}) const;
+  absl::StatusOr<v1::GetServerInfoResponse> GetServerInfo(const CallOptions& call = {}) const;
 
  private:
   std::shared_ptr<client::Connection> connection_;

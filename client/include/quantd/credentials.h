@@ -22,7 +22,7 @@ struct Credentials {
   // Allows sending it beyond this machine without TLS.
   bool insecure = false;
 
-  // Fills in what is not set from QUANTD_TOKEN, QUANTD_TOKEN_FILE, QUANTD_CLIENT_CA,
+  // Fills in what is not set from QUANTD_TOKEN, QUANTD_TOKEN_FILE, QUANTD_SERVER_CA,
   // QUANTD_CLIENT_CERT and QUANTD_CLIENT_KEY.
   Credentials WithEnvironment() const;
 };

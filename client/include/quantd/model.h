@@ -85,7 +85,7 @@ class MemorySink : public ModelSink {
 
 // Writes one safetensors file, with the encodings in its metadata: the `raw`
 // format. The file appears, whole, only on Commit.
-absl::StatusOr<std::unique_ptr<ModelSink>> NewSafetensorsSink(const std::string& path);
+absl::StatusOr<std::unique_ptr<ModelSink>> NewRawSink(const std::string& path);
 
 struct CompressedTensorsOptions {
   // The folder with config.json and the tokenizer's files. Default: the model's.
@@ -112,25 +112,5 @@ struct NnueOptions {
 // Writes a Stockfish net, which appears, whole, only on Commit.
 absl::StatusOr<std::unique_ptr<ModelSink>> NewNnueSink(const std::string& path,
                                                        const NnueOptions& options = {});
-
-enum class Format : uint8_t { kRaw, kCompressedTensors, kNnue };
-
-// As `--format` takes it.
-const char* FormatName(Format format);
-// The format of that `name`, or with none, the one that `output` suggests.
-absl::StatusOr<Format> ChooseFormat(const std::string& output, const std::string& name = "");
-// For a dequantized model: InvalidArgument if the name promises a format other than safetensors.
-absl::Status CheckFloatsName(const std::string& output);
-
-struct SinkOptions {
-  CompressedTensorsOptions compressed_tensors = {};
-  NnueOptions nnue = {};
-};
-
-// Keeps in memory, under the raw format's names, the values that `format` would store.
-std::unique_ptr<MemorySink> NewMemorySink(Format format);
-// One of the above: in memory if `output` is empty.
-absl::StatusOr<std::unique_ptr<ModelSink>> NewSink(const std::string& output, Format format,
-                                                   const SinkOptions& options = {});
 
 }  // namespace quantd

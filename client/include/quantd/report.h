@@ -8,6 +8,9 @@
 
 namespace quantd {
 
+// A table of the layers, then the totals and the notes.
+std::string ReportText(const v1::Report& report);
+
 // One page that needs no other file, and loads nothing.
 std::string ReportHtml(const v1::Report& report);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,7 +29,8 @@ struct WriterOptions {
 };
 
 struct BatchOptions {
-  v1::EntryKey::Role role = v1::EntryKey::ROLE_INPUT;
+  // Default: the weight if there is a block shape, else the input.
+  std::optional<v1::EntryKey::Role> role = {};
   // Other layers with the same input, which then need no batches of their own.
   std::vector<std::string> aliases = {};
   ObserverOptions observer = {};

@@ -34,28 +34,12 @@ bool OnMainThread() {
   return PyThread_get_thread_ident() == main_thread;
 }
 
-void IntegersAsNumbers(nlohmann::ordered_json& json, const google::protobuf::Descriptor& type) {
-  using google::protobuf::FieldDescriptor;
-  if (!json.is_object()) return;  // A duration or a time.
-  for (const auto& [name, value] : json.items()) {
-    const FieldDescriptor& field = *type.FindFieldByName(name);
-    const auto convert = [&](nlohmann::ordered_json& item) {
-      if (field.cpp_type() == FieldDescriptor::CPPTYPE_INT64)
-        item = std::stoll(item.get<std::string>());
-      if (field.cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE)
-        IntegersAsNumbers(item, *field.message_type());
-    };
-    field.is_repeated() ? static_cast<void>(std::for_each(value.begin(), value.end(), convert))
-                        : convert(value);
-  }
-}
-
 }  // namespace
 
 void Check(const absl::Status& status) {
   if (status.ok()) return;
   const nb::object error =
-      nb::module_::import_("quantd.errors")
+      nb::module_::import_("quantd._errors")
           .attr("from_status")(absl::StatusCodeToString(status.code()),
                                IsUtf8(status.message()) ? std::string(status.message())
                                                         : Printable(status.message()));
@@ -145,9 +129,7 @@ TensorOut FromDlpack(const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& a
 }
 
 std::string JsonOf(const google::protobuf::Message& message, bool defaults) {
-  nlohmann::ordered_json json = formats::FromMessage(message, defaults);
-  IntegersAsNumbers(json, *message.GetDescriptor());
-  return json.dump();
+  return formats::FromMessage(message, defaults).dump();
 }
 
 void ParseInto(const std::string& json, google::protobuf::Message& message) {

@@ -28,7 +28,7 @@ using BytesOut = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
 using TensorIn = std::tuple<std::string, Shape, BytesIn>;
 using TensorOut = std::tuple<std::string, Shape, BytesOut>;
 
-// Raises the status as one of quantd.errors.
+// Raises the status as one of quantd._errors.
 void Check(const absl::Status& status);
 
 template <class T>

@@ -7,7 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "client/cli/display.h"
+#include "client/formats/sinks.h"
 #include "client/model_runs.h"
 #include "client/python/native/bridge.h"
 #include "client/python/native/callbacks.h"
@@ -28,6 +28,12 @@ using Names = std::vector<std::string>;
 using Embedded = std::shared_ptr<server::EmbeddedServer>;
 
 v1::EntryKey::Role RoleNamed(const std::string& name) { return Unwrap(wire::RoleNamed(name)); }
+
+using MaybeRole = std::optional<std::string>;
+
+BatchOptions BatchOf(const MaybeRole& role, const Names& aliases, ObserverOptions observer = {}) {
+  return {role ? std::optional(RoleNamed(*role)) : std::nullopt, aliases, std::move(observer)};
+}
 
 std::vector<v1::Unit> ParseUnits(const std::string& json) {
   v1::ListUnitsResponse list;
@@ -86,7 +92,7 @@ struct PyQuantizeOptions {
   std::optional<double> min_sqnr, target_bits;
   std::optional<int64_t> group_size;
   Names tied_layers;
-  double wait = 0;
+  double writer_wait = 0;
   std::optional<int> concurrency;
 };
 
@@ -152,10 +158,10 @@ struct PyClient {
     Callbacks callbacks(concurrency);
     const Model model = source.Through(callbacks);
     QuantizeOptions options{.dry_run = given.dry_run,
-                            .writer_wait = absl::Seconds(given.wait),
+                            .writer_wait = absl::Seconds(given.writer_wait),
                             .allow_partial = given.allow_partial,
                             .progress = callbacks.Reporting(progress),
-                            .min_sqnr_db = given.min_sqnr,
+                            .min_sqnr = given.min_sqnr,
                             .concurrency = concurrency,
                             .target_bits = given.target_bits};
     if (given.units) options.units = ParseUnits(*given.units);
@@ -168,13 +174,14 @@ struct PyClient {
   }
 
   PyResult Dequantize(const PyModel& source, const std::optional<std::string>& output,
-                      const std::optional<std::string>& dtype, const nb::object& progress,
+                      const std::optional<std::string>& dtype, std::optional<int> given_concurrency, const nb::object& progress,
                       Timeout timeout) const {
     Check(CheckFloatsName(output.value_or("")));
     const auto sink = Unwrap(NewSink(output.value_or(""), Format::kRaw));
-    Callbacks callbacks(kDefaultConcurrency);
+    const int concurrency = given_concurrency.value_or(kDefaultConcurrency);
+    Callbacks callbacks(concurrency);
     const Model model = source.Through(callbacks);
-    DequantizeOptions options{.progress = callbacks.Reporting(progress)};
+    DequantizeOptions options{.progress = callbacks.Reporting(progress), .concurrency = concurrency};
     if (dtype) options.dtype = TypeNamed(*dtype);
     Check(callbacks.Call(timeout, [&](const CallOptions& call) {
       options.call = call;
@@ -211,6 +218,22 @@ void BindModels(nb::module_& module) {
                return client::WriteModel(model, *sink, call);
              }));
            })
+      .def("names",
+           [](const PyModel& self) {
+             Names names;
+             for (const auto& entry : self.model.tensors) names.push_back(entry.first);
+             return names;
+           })
+      .def("read",
+           [](const PyModel& self, const std::string& name) {
+             const TensorSource& source = self.model.tensors.at(name);
+             Tensor tensor{source.dtype, source.shape};
+             tensor.data.resize(Unwrap(ByteSize(source.dtype, source.shape)));
+             Check(source.read(0, tensor.data));
+             return ToPython(std::move(tensor));
+           })
+      .def("encodings",
+           [](const PyModel& self) { return JsonListOf(self.model.encodings, /*defaults=*/false); })
       .def("set_encodings", [](PyModel& self, const Names& encodings) {
         for (const std::string& json : encodings)
           ParseInto(json, self.model.encodings.emplace_back());
@@ -234,7 +257,7 @@ void BindModels(nb::module_& module) {
       .def_rw("min_sqnr", &Options::min_sqnr)
       .def_rw("target_bits", &Options::target_bits)
       .def_rw("concurrency", &Options::concurrency)
-      .def_rw("wait", &Options::wait);
+      .def_rw("writer_wait", &Options::writer_wait);
   nb::class_<PyResult>(module, "Result")
       .def_ro("report", &PyResult::report)
       .def_ro("encodings", &PyResult::encodings)
@@ -245,19 +268,18 @@ void BindWriter(nb::module_& module) {
   using Observer = std::tuple<int, bool, Shape, int64_t, int64_t, bool>;
   nb::class_<PyWriter>(module, "Writer")
       .def("observe",
-           [](const PyWriter& self, const std::string& layer, const std::string& role,
+           [](const PyWriter& self, const std::string& layer, const MaybeRole& role,
               const Names& aliases, const TensorIn& batch, const Observer& observer,
               Timeout timeout) {
-             const BatchOptions options{RoleNamed(role), aliases,
-                                        std::make_from_tuple<ObserverOptions>(observer)};
+             const BatchOptions options = BatchOf(role, aliases, std::make_from_tuple<ObserverOptions>(observer));
              const TensorView view = ViewOf(batch);
              Call(timeout, [&, writer = self.Open()](const CallOptions& call) {
                return writer->Observe(layer, view, options, call);
              });
            })
       .def("observe_statistics",
-           [](const PyWriter& self, const std::string& layer, const std::string& role,
-              const Names& aliases, const std::vector<BytesIn>& arrays, int channel_axis,
+           [](const PyWriter& self, const std::string& layer, const MaybeRole& role,
+              const Names& aliases, const std::vector<BytesIn>& arrays, int channel_axis, const Shape& tensor_shape, const Shape& block_shape,
               Timeout timeout) {
              Statistics statistics;
              size_t next = 0;
@@ -267,10 +289,10 @@ void BindWriter(nb::module_& module) {
                std::copy_n(given.data(), std::span(array).size_bytes(),
                            reinterpret_cast<uint8_t*>(array.data()));
              });
-             statistics.spec = {std::ssize(statistics.rows), channel_axis, !statistics.sum.empty()};
+             statistics.spec = {std::ssize(statistics.rows), channel_axis, !statistics.sum.empty(), tensor_shape, block_shape};
              statistics.spec.histogram = !statistics.histogram.empty();
              statistics.spec.gram = !statistics.gram.empty();
-             const BatchOptions options{RoleNamed(role), aliases};
+             const BatchOptions options = BatchOf(role, aliases);
              Call(timeout, [&, writer = self.Open()](const CallOptions& call) {
                return writer->Observe(layer, statistics, options, call);
              });
@@ -330,7 +352,8 @@ void BindSession(nb::module_& module) {
                const Bytes bytes = std::as_bytes(std::span(array));
                arrays.push_back(ToArray({bytes.begin(), bytes.end()}));
              });
-             return std::pair(arrays, statistics.spec.channel_axis);
+             const StatisticsSpec& spec = statistics.spec;
+ return std::tuple(arrays, spec.channel_axis, spec.tensor_shape, spec.block_shape);
            })
       .def("delete_statistics",
            [](Self self, Text layer, Text role) {
@@ -338,9 +361,9 @@ void BindSession(nb::module_& module) {
                return self.session->DeleteStatistics(layer, key, call);
              });
            })
-      .def("entries", Listing(&Session::Entries))
-      .def("writers", Listing(&Session::Writers))
-      .def("units", Listing(&Session::Units, /*defaults=*/false))
+      .def("entries", Listing(&Session::ListEntries))
+      .def("writers", Listing(&Session::ListWriters))
+      .def("units", Listing(&Session::ListUnits, /*defaults=*/false))
       .def("set_units",
            [](Self self, Text json, Timeout timeout) {
              Call(timeout, [&, units = ParseUnits(json)](const CallOptions& call) {
@@ -355,7 +378,7 @@ void BindSession(nb::module_& module) {
       .def("summary",
            [](Self self) {
              return JsonOf(
-                 Call({}, [&](const CallOptions& call) { return self.session->Summary(call); }));
+                 Call({}, [&](const CallOptions& call) { return self.session->GetSummary(call); }));
            })
       .def("delete", [](Self self) {
         Call({}, [&](const CallOptions& call) { return self.session->Delete(call); });
@@ -391,13 +414,13 @@ void BindClient(nb::module_& module) {
       .def("info",
            [](Self self) {
              return JsonOf(
-                 Call({}, [&](const CallOptions& call) { return self.client->ServerInfo(call); }));
+                 Call({}, [&](const CallOptions& call) { return self.client->GetServerInfo(call); }));
            })
       .def("quantize", &PyClient::Quantize, nb::arg("session").none(), nb::arg("model"),
            nb::arg("options"), nb::arg("progress").none(), nb::arg("timeout").none())
       .def("dequantize", &PyClient::Dequantize, nb::arg("model"), nb::arg("output").none(),
-           nb::arg("dtype").none(), nb::arg("progress").none(), nb::arg("timeout").none())
-      .def("clip", [](Self self, const std::string& layer, const std::string& options,
+           nb::arg("dtype").none(), nb::arg("concurrency").none(), nb::arg("progress").none(), nb::arg("timeout").none())
+      .def("clip_weights", [](Self self, const std::string& layer, const std::string& options,
                       const std::vector<TensorIn>& tensors) {
         v1::Nnue nnue;
         ParseInto(options, nnue);
@@ -429,7 +452,7 @@ NB_MODULE(_native, module) {
     return quantd::FormatName(python::Unwrap(quantd::ChooseFormat(output, name)));
   });
   module.def("report_text", [](const std::string& json) {
-    return quantd::cli::ReportText(python::ParseReport(json));
+    return quantd::ReportText(python::ParseReport(json));
   });
   module.def("finished_report", [](const std::string& json, std::optional<double> min_sqnr) {
     quantd::v1::Report report = python::ParseReport(json);

@@ -13,7 +13,7 @@ from quantd._native import __version__
 from quantd._report import Artifact, Report
 from quantd._tensors import LazyTensor, Tensor
 from quantd._writer import Statistics, Writer
-from quantd.errors import (
+from quantd._errors import (
     AuthenticationError,
     InvalidInputError,
     NotFoundError,

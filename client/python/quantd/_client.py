@@ -15,7 +15,7 @@ from quantd._report import Artifact, Report
 from quantd._runs import Recipe, Run, dequantize
 from quantd._tensors import Tensor, as_tensor
 from quantd._writer import ARRAYS, Role, Statistics, Writer
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 if TYPE_CHECKING:
     import torch
@@ -36,11 +36,18 @@ class QuantizeOptions(TypedDict, total=False):
     min_sqnr: float | None
     target_bits: float | None
     dry_run: bool
-    wait: float
+    writer_wait: float
     allow_partial: bool
     progress: bool | Progress | None
     timeout: float | None
     concurrency: int | None
+
+
+def _known(options: QuantizeOptions) -> QuantizeOptions:
+    names = QuantizeOptions.__annotations__
+    if unknown := sorted(options.keys() - names.keys()):
+        raise TypeError(f"there is no option {unknown[0]!r}; choose from {', '.join(names)}")
+    return options
 
 
 def _records(text: str) -> list[dict[str, Any]]:
@@ -74,7 +81,7 @@ class Session:
         **options: Unpack[QuantizeOptions],
     ) -> Report:
         """As `Client.quantize`, with the session's statistics and units."""
-        return Run(self._client, self._native, recipe, output, **options).on(model)
+        return Run(self._client, self._native, recipe, output, **_known(options)).on(model)
 
     def measure_sensitivity(self, model: torch.nn.Module, batches: Iterable[Any]) -> None:
         """Stores in the units what an error in each layer costs the model, for `target_bits`.
@@ -116,12 +123,12 @@ class Session:
                 pass
 
     def statistics(self, layer: str, role: Role = "input") -> Statistics:
-        arrays, channel_axis = self._native.statistics(layer, role)
+        arrays, axis, tensor, block = self._native.statistics(layer, role)
         typed: dict[str, Any] = {
             name: array.view(dtype) if array.size else None
             for array, (name, dtype) in zip(arrays, ARRAYS.items(), strict=True)
         }
-        return Statistics(**typed, channel_axis=channel_axis)
+        return Statistics(**typed, channel_axis=axis, tensor_shape=tuple(tensor), block_shape=tuple(block))
 
     def delete_statistics(self, layer: str, role: Role = "input") -> None:
         self._native.delete_statistics(layer, role)
@@ -184,7 +191,7 @@ class Client:
         An `output` that ends in .safetensors gets the raw format, one in .nnue a Stockfish net, and
         a folder compressed-tensors. With none, the result is the report's `artifact`.
         """
-        return Run(self._native, None, recipe, output, **options).on(model)
+        return Run(self._native, None, recipe, output, **_known(options)).on(model)
 
     def quantize_sequentially(
         self,
@@ -203,28 +210,29 @@ class Client:
         """
         from quantd._torch.sequential import Sequential
 
-        run = Run(self._native, None, recipe, output, **options)
+        run = Run(self._native, None, recipe, output, **_known(options))
         return Sequential(self, run, model, batches, correction).report()
 
     def dequantize(
         self,
-        source: PathLike | Artifact,
+        model: PathLike | Artifact,
         output: PathLike | None = None,
         *,
         dtype: Any = None,
         progress: bool | Progress | None = None,
         timeout: float | None = None,
+        concurrency: int | None = None,
     ) -> dict[str, Tensor]:
         """Restores a raw artifact's or a net's floats: to `output`, or else as the result."""
-        return dequantize(self._native, source, output, dtype, progress, timeout)
+        return dequantize(self._native, model, output, dtype, progress, timeout, concurrency)
 
-    def clip(
-        self, weight: Any, nnue: Mapping[str, Any], virtual_weight: Any = None, layer: str = "layer"
+    def clip_weights(
+        self, weight: Any, nnue: Mapping[str, Any], *, virtual_weight: Any = None, layer: str = "layer"
     ) -> tuple[Tensor, dict[str, Any]]:
         """Clamps an NNUE layer's weight to what quantizing can hold. Also returns the figures."""
         given = [as_tensor(x, layer) for x in (weight, virtual_weight) if x is not None]
         raw = [(tensor.dtype, tensor.shape, tensor.data) for tensor in given]
-        (dtype, shape, data), figures = self._native.clip(layer, json.dumps(nnue), raw)
+        (dtype, shape, data), figures = self._native.clip_weights(layer, json.dumps(nnue), raw)
         return Tensor(dtype, tuple(shape), data), json.loads(figures)
 
     def clip_nnue(self, model: Any, **constants: float) -> dict[str, dict[str, Any]]:
@@ -259,7 +267,7 @@ def connect(
 
     Calls ride out outages of up to `retry_for` seconds. The options from `tls` to `insecure` mean
     what quantctl's flags do, with the same defaults from the environment. The last three are for
-    an embedded server, and mean what quantd's flags do.
+    an embedded server, and mean what quantd's flags do. Unlike quantctl, it ignores QUANTD_SERVER.
     """
     given = (tls_ca, tls_cert, tls_key, tls_server_name, token, token_file)
     if address is None and (tls or any(given)):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from quantd.errors import InvalidInputError, NotFoundError
+from quantd._errors import InvalidInputError, NotFoundError
 
 PathLike = str | os.PathLike[str]
 
@@ -18,7 +18,7 @@ def check_output(output: PathLike, inputs: Iterable[PathLike]) -> None:
     """Raises unless a file can be put there without replacing one of the inputs."""
     path = Path(output)
     if not path.parent.is_dir():
-        raise NotFoundError(f'the output "{path}" is in no folder; create that first', "NOT_FOUND")
+        raise NotFoundError(f'the output "{path}" is in no folder; create that first')
     if path.exists() and not path.is_file():
         raise InvalidInputError(f'the output "{path}" is not a regular file; name a file')
     if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in inputs):

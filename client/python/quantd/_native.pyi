@@ -17,6 +17,9 @@ class Model:
     def add(
         self, name: str, dtype: str, shape: list[int], load: Callable[[], RawTensor], /
     ) -> None: ...
+    def names(self) -> list[str]: ...
+    def read(self, name: str, /) -> RawTensor: ...
+    def encodings(self) -> str: ...
     def set_encodings(self, encodings: list[str], /) -> None: ...
     def matched_layers(self, options: QuantizeOptions, /) -> list[str]: ...
     def write(self, options: QuantizeOptions, /) -> list[str]: ...
@@ -37,7 +40,7 @@ class QuantizeOptions:
     min_sqnr: float | None
     target_bits: float | None
     concurrency: int | None
-    wait: float
+    writer_wait: float
     def loaded_recipe(self) -> str: ...
 
 class Result:
@@ -49,7 +52,7 @@ class Writer:
     def observe(
         self,
         layer: str,
-        role: str,
+        role: str | None,
         aliases: list[str],
         batch: RawTensor,
         observer: tuple[int, bool, list[int], int, int, bool],
@@ -59,10 +62,12 @@ class Writer:
     def observe_statistics(
         self,
         layer: str,
-        role: str,
+        role: str | None,
         aliases: list[str],
         arrays: Sequence[_Bytes],
         channel_axis: int,
+        tensor_shape: list[int],
+        block_shape: list[int],
         timeout: float | None,
         /,
     ) -> None: ...
@@ -82,7 +87,7 @@ class Session:
         timeout: float | None,
         /,
     ) -> Writer: ...
-    def statistics(self, layer: str, role: str, /) -> tuple[list[_Bytes], int]: ...
+    def statistics(self, layer: str, role: str, /) -> tuple[list[_Bytes], int, list[int], list[int]]: ...
     def delete_statistics(self, layer: str, role: str, /) -> None: ...
     def entries(self) -> str: ...
     def writers(self) -> str: ...
@@ -136,10 +141,11 @@ class Client:
         model: Model,
         output: str | None,
         dtype: str | None,
+        concurrency: int | None,
         progress: _Progress,
         timeout: float | None,
     ) -> Result: ...
-    def clip(
+    def clip_weights(
         self, layer: str, nnue: str, tensors: Sequence[RawTensor], /
     ) -> tuple[RawTensor, str]: ...
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 if TYPE_CHECKING:
     from quantd._client import Client
@@ -31,7 +31,8 @@ def clip_in_place(
             factorizer = "l1.factorized_linear.weight" if newer else "l1_fact.weight"
             shared = tensors.get(stacks + factorizer) if layer == "l1" else None
             options = {**constants, "role": "output" if layer == "output" else "hidden"}
-            clipped[name] = client.clip(weight, options, shared, name.removesuffix(".weight"))
+            layer = name.removesuffix(".weight")
+            clipped[name] = client.clip_weights(weight, options, virtual_weight=shared, layer=layer)
     if not clipped:
         raise InvalidInputError(
             "the model has no weights such as layer_stacks.l1.linear.weight; give the trainer's "

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from quantd.errors import InvalidInputError, NotFoundError, StateError
+from quantd._errors import InvalidInputError, NotFoundError, StateError
 
 
 def is_pickle(path: str) -> bool:

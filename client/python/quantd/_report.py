@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from quantd import _native
 from quantd._files import PathLike, check_output, staged
 from quantd._tensors import Tensor
-from quantd.errors import StateError
+from quantd._errors import StateError
 
 if TYPE_CHECKING:
     import torch
@@ -38,8 +38,8 @@ class Report:
     data: dict[str, Any]
     artifact: Artifact | None = None  # Only if no output was named.
     # Runs the same quantization on a model, into memory. Returns it, and its dequantized tensors.
-    replay: Callable[[Any], tuple[Artifact, dict[str, Tensor]]] | None = field(
-        default=None, repr=False, compare=False
+    _replay: Callable[[Any], tuple[Artifact, dict[str, Tensor]]] | None = field(
+        default=None, init=False, repr=False, compare=False
     )
 
     @property
@@ -65,11 +65,9 @@ class Report:
         from quantd._torch.emulate import Emulation
         from quantd._torch.layout import Layout
 
-        if self.replay is None:
+        if self._replay is None:
             raise StateError("this report is not of a run in this process; quantize the model")
-        emulation = Emulation(Layout(model), *self.replay(model))
-        emulation.expert_inputs = expert_inputs
-        return emulation
+        return Emulation(Layout(model), *self._replay(model), expert_inputs)
 
     def html(self) -> str:
         """One page that needs no other file."""

@@ -17,7 +17,7 @@ from quantd._pickles import is_pickle, load_pickle
 from quantd._progress import Progress, progress_bar
 from quantd._report import Artifact, Report
 from quantd._tensors import LazyTensor, Tensor, as_tensor, type_code
-from quantd.errors import InvalidInputError, StateError
+from quantd._errors import InvalidInputError, StateError
 
 Recipe = PathLike | Mapping[str, Any]  # A preset, a JSON file, or what that would hold.
 
@@ -72,11 +72,13 @@ def dequantize(
     dtype: Any,
     progress: bool | Progress | None,
     timeout: float | None,
+    concurrency: int | None = None,
 ) -> dict[str, Tensor]:
     target = None if output is None else os.fspath(output)
     code = None if dtype is None else type_code(dtype)
     with progress_bar("dequantizing", progress) as bar:
-        return _tensors_of(client.dequantize(_native_model(source), target, code, bar, timeout))
+        model = _native_model(source)
+        return _tensors_of(client.dequantize(model, target, code, concurrency, bar, timeout))
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class Run:
     min_sqnr: float | None = None  # In dB. If a layer is below it, nothing is written.
     target_bits: float | None = None  # Choose each unit's format, for this many bits a weight.
     dry_run: bool = False
-    wait: float = 30  # For unfinished writers, in seconds.
+    writer_wait: float = 30  # For unfinished writers, in seconds.
     allow_partial: bool = False
     progress: bool | Progress | None = None
     timeout: float | None = None
@@ -118,7 +120,7 @@ class Run:
             report = quantize_module(self, model)
         else:
             report = self.on_tensors(model)
-        report.replay = partial(self._replay, None if self.dry_run else _fingerprint(report))
+        report._replay = partial(self._replay, None if self.dry_run else _fingerprint(report))
         return report
 
     def on_tensors(self, source: PathLike | Mapping[str, Any]) -> Report:
@@ -170,7 +172,7 @@ class Run:
         options.dry_run = self.dry_run
         options.tied_layers = list(self.tied_layers)
         options.concurrency = self.concurrency
-        options.wait = self.wait
+        options.writer_wait = self.writer_wait
         options.allow_partial = self.allow_partial
         options.target_bits = self.target_bits
         return options

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 if TYPE_CHECKING:
     import torch

@@ -30,7 +30,7 @@ ARRAYS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Statistics:
     """What was observed of a layer. The first five arrays have an entry for each channel.
 
@@ -42,8 +42,10 @@ class Statistics:
     max: npt.NDArray[np.float32]
     sum: npt.NDArray[np.float64] | None = None  # These two only with moments.
     sum_squares: npt.NDArray[np.float64] | None = None
-    block_min: npt.NDArray[np.float32] | None = None  # These two only with blocks.
+    block_min: npt.NDArray[np.float32] | None = None  # These four only with blocks.
     block_max: npt.NDArray[np.float32] | None = None
+    tensor_shape: Sequence[int] = ()
+    block_shape: Sequence[int] = ()  # With no -1.
     channel_axis: int = -1  # -1 for the last axis, else counted from the first.
     # Of all channels together. Bin i counts the values whose magnitude, cut to BF16, has bits i.
     histogram: npt.NDArray[np.int64] | None = None
@@ -66,7 +68,7 @@ class Writer:
         layer: str,
         batch: Any,
         *,
-        role: Role = "input",
+        role: Role | None = None,
         aliases: Sequence[str] = (),
         channel_axis: int = -1,
         moments: bool = False,
@@ -76,7 +78,10 @@ class Writer:
         full_width: int = 0,
         timeout: float | None = None,
     ) -> None:
-        """Adds a batch, which is not retained. `aliases` are layers with the same input."""
+        """Adds a batch, which is not retained. `aliases` are layers with the same input.
+
+        The role is by default "weight" if there is a `block_shape`, and otherwise "input".
+        """
         tensor = as_tensor(batch, f'the batch of layer "{layer}"')
         observer = (channel_axis, moments, list(block_shape), column_offset, full_width, histogram)
         self._native.observe(
@@ -88,7 +93,7 @@ class Writer:
         layer: str,
         statistics: Statistics,
         *,
-        role: Role = "input",
+        role: Role | None = None,
         aliases: Sequence[str] = (),
         timeout: float | None = None,
     ) -> None:
@@ -98,8 +103,9 @@ class Writer:
             np.ascontiguousarray([] if array is None else array, dtype).reshape(-1).view(np.uint8)
             for array, dtype in given
         ]
+        shapes = list(statistics.tensor_shape), list(statistics.block_shape)
         self._native.observe_statistics(
-            layer, role, list(aliases), arrays, statistics.channel_axis, timeout
+            layer, role, list(aliases), arrays, statistics.channel_axis, *shapes, timeout
         )
 
     def flush(self, timeout: float | None = None) -> None:

@@ -10,111 +10,40 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from quantd import _native
+from quantd._encodings import Scales, Version, document, dump
 from quantd._files import PathLike, check_output, staged
 from quantd._report import Artifact
 from quantd._tensors import Tensor
-from quantd.errors import InvalidInputError, NotFoundError
+from quantd._errors import InvalidInputError
 
 __all__ = ["encodings", "save"]
 
-Version = Literal["1.0.0", "2.0.0"]
-VERSIONS = ("1.0.0", "2.0.0")
 
+class _StoredTensors(Mapping[str, Tensor]):
+    """Only those that are used are read."""
 
-@dataclass(frozen=True)
-class Scales:
-    """One weight's scales. Both arrays have its rank, and their product is each block's scale."""
+    def __init__(self, model: _native.Model) -> None:
+        self._model = model
+        self._names = set(model.names())
 
-    name: str
-    multipliers: npt.NDArray[np.uint8]
-    channel_scales: npt.NDArray[np.float32]
-    block_axis: int
-    block_size: int
-    bits: int = 4  # Of the codes.
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        dtype, shape, data = self._model.read(name)
+        return Tensor(dtype, tuple(shape), data)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
 
-def _entry_1(scales: Scales) -> dict[str, Any]:
-    channels = scales.channel_scales.size
-    # Channel by channel, even for a weight that is stored [in, out].
-    multipliers = np.moveaxis(scales.multipliers, scales.block_axis, 1)
-    # The largest multiplier is 2^scale_bits, and codes times multipliers have this many bits.
-    width = scales.bits + (int(scales.multipliers.max()) - 1).bit_length()
-    return {
-        "name": scales.name,
-        "enc_type": "LPBQ",
-        "dtype": "INT",
-        "bw": width,
-        "compressed_bw": scales.bits,
-        "is_sym": True,
-        "block_size": scales.block_size,
-        "scale": scales.channel_scales.reshape(-1).tolist(),
-        "offset": [-(1 << (width - 1))] * channels,
-        "per_block_int_scale": multipliers.reshape(-1).tolist(),
-    }
-
-
-def _entry_2(scales: Scales) -> dict[str, Any]:
-    return {
-        "name": scales.name,
-        "output_dtype": f"int{scales.bits}",
-        "axis": scales.block_axis,
-        "block_size": scales.block_size,
-        "per_block_int_scale": scales.multipliers.tolist(),
-        "per_channel_float_scale": scales.channel_scales.tolist(),
-    }
-
-
-def document(weights: Sequence[Scales], version: Version) -> dict[str, Any]:
-    if version not in VERSIONS:
-        raise InvalidInputError(f"version is {version!r}; use one of {list(VERSIONS)}")
-    if version == "2.0.0":
-        return {"version": version, "encodings": [_entry_2(scales) for scales in weights]}
-    return {
-        "version": version,
-        "activation_encodings": [],
-        "param_encodings": [_entry_1(scales) for scales in weights],
-        "excluded_layers": [],
-        "quantizer_args": {
-            "activation_bitwidth": 16,  # The format lists it, though no activation has an encoding.
-            "dtype": "int",
-            "is_symmetric": True,
-            "param_bitwidth": max(scales.bits for scales in weights),
-            "per_channel_quantization": True,
-            "quant_scheme": "post_training_tf",
-        },
-    }
-
-
-def _read_raw(path: Path) -> Artifact:
-    """Maps the file, so that only what is used is read."""
-    if not path.is_file():
-        raise NotFoundError(f'there is no file "{path}"; give one in the raw format', "NOT_FOUND")
-    try:
-        data = np.memmap(path, np.uint8, "r")
-        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-        if start > data.size:
-            raise ValueError("its header is cut short")
-        header = json.loads(data[8:start].tobytes())
-        found = json.loads(header.pop("__metadata__", {}).get("quantd.encodings", "[]"))
-        tensors = {}
-        for name, entry in header.items():
-            first, end = (start + offset for offset in entry["data_offsets"])
-            if end > data.size:
-                raise ValueError(f'"{name}" is cut short')
-            tensors[name] = Tensor(entry["dtype"], tuple(entry["shape"]), data[first:end])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InvalidInputError(
-            f'"{path}" is not a safetensors file ({error}); give one that quantize wrote'
-        ) from None
-    return Artifact(tensors, found)
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def _scales_of(encoding: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Scales:
@@ -125,9 +54,9 @@ def _scales_of(encoding: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Sc
         return InvalidInputError(f'"{name}" {fault}, which AIMET\'s LPBQ cannot hold; {remedy}')
 
     def array(role: str) -> npt.NDArray[Any]:
-        if f"{layer}.{role}" not in tensors:
+        if (tensor := tensors.get(f"{layer}.{role}")) is None:
             raise InvalidInputError(f'"{layer}.{role}" is missing; use the artifact as it was made')
-        return tensors[f"{layer}.{role}"].numpy()
+        return tensor.numpy()
 
     if "block_scales" not in encoding.get("auxiliary_roles", ()):
         raise refuse("has no multipliers", 'quantize it with scale_bits, as the preset "lpbq" does')
@@ -166,16 +95,20 @@ def _scales_of(encoding: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Sc
 
 def encodings(source: Artifact | PathLike, version: Version = "2.0.0") -> dict[str, Any]:
     """The encodings of an artifact or a raw file, all of whose quantized weights must be LPBQ."""
+    tensors: Mapping[str, Tensor]
     if isinstance(source, str | os.PathLike):
-        source = _read_raw(Path(source))
-    if not isinstance(source, Artifact):
+        model = _native.Model.open(os.fspath(source))
+        tensors, found = _StoredTensors(model), json.loads(model.encodings())
+    elif isinstance(source, Artifact):
+        tensors, found = source.tensors, source.encodings
+    else:
         raise InvalidInputError(
             f"the source is a {type(source).__name__}; give a report's artifact, or if it had an "
             "output, that .safetensors file"
         )
-    if not source.encodings:
+    if not found:
         raise InvalidInputError('the source is not quantized; quantize it with the preset "lpbq"')
-    return document([_scales_of(each, source.tensors) for each in source.encodings], version)
+    return document([_scales_of(each, tensors) for each in found], version)
 
 
 def save(source: Artifact | PathLike, output: PathLike, version: Version = "2.0.0") -> None:
@@ -184,7 +117,3 @@ def save(source: Artifact | PathLike, output: PathLike, version: Version = "2.0.
     content = encodings(source, version)
     with staged(output) as file:
         dump(content, file)
-
-
-def dump(content: Mapping[str, Any], file: BinaryIO) -> None:
-    file.write(json.dumps(content, separators=(",", ":")).encode() + b"\n")

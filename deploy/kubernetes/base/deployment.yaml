@@ -44,7 +44,7 @@ spec:
             - {name: QUANTD_BACKEND, value: cuda}
             - {name: QUANTD_TLS_CERT, value: /etc/quantd/tls/tls.crt}
             - {name: QUANTD_TLS_KEY, value: /etc/quantd/tls/tls.key}
-            - {name: QUANTD_TOKENS, value: /etc/quantd/tokens/tokens.json}
+            - {name: QUANTD_TENANTS, value: /etc/quantd/tokens/tokens.json}
             # A service file, because libpq ignores a password file that its group can read.
             - {name: QUANTD_STORE, value: "postgresql:///?service=quantd"}
             - {name: PGSERVICEFILE, value: /etc/quantd/postgres/pg_service.conf}

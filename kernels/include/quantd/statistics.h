@@ -19,14 +19,10 @@ struct ObserverOptions {
   int64_t column_offset = 0;
   int64_t full_width = 0;
   bool histogram = false;  // Also count the values by magnitude.
-  bool gram = false;       // Also keep X^T X. A writer sets this from the batch's role.
 };
 
 // The shape and kinds of statistics. Only equal specs merge.
 struct StatisticsSpec {
-  static constexpr int64_t kMaxBytes = int64_t{1} << 29;  // Besides the Gram matrix.
-  static constexpr int64_t kMaxGramWidth = int64_t{1} << 16;
-
   int64_t width = 0;
   int channel_axis = -1;  // -1 for the last axis, else counted from the first.
   bool moments = false;
@@ -37,7 +33,7 @@ struct StatisticsSpec {
 
   bool operator==(const StatisticsSpec&) const = default;
 
-  // InvalidArgument if it is inconsistent, or would take more than kMaxBytes.
+  // InvalidArgument if it is inconsistent, or too large.
   absl::Status Validate() const;
   // The following need a valid spec.
   int64_t blocks() const;

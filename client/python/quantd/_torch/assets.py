@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 # Tokenizers, chat templates, processors and a model's own code.
 _SUFFIXES = {".json", ".txt", ".model", ".tiktoken", ".jinja", ".py"}

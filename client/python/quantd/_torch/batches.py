@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -20,7 +20,7 @@ from quantd._torch.padding import Masks
 from quantd._torch.reduction import Reducer
 from quantd._torch.sender import Sender
 from quantd._torch.units import find_units
-from quantd.errors import InvalidInputError, QuantdError, StateError
+from quantd._errors import InvalidInputError, QuantdError, StateError
 
 if TYPE_CHECKING:
     from quantd._client import Session

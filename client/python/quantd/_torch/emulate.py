@@ -18,7 +18,7 @@ from quantd._tensors import Tensor
 from quantd._torch.activations import InputQuantizer
 from quantd._torch.layout import Layout, Slot
 from quantd._torch.sharded import is_sharded
-from quantd.errors import InvalidInputError, StateError
+from quantd._errors import InvalidInputError, StateError
 
 _Experts = list[tuple[Slot, InputQuantizer]]
 
@@ -37,13 +37,10 @@ class Emulation:
     It is for evaluation: rounding passes no gradient. The replaced values wait in CPU memory.
     """
 
-    # Whether experts' inputs are quantized, as the checkpoint asks. transformers dequantizes
-    # experts on loading and leaves their inputs alone; to compute as it does, set this to False.
-    expert_inputs: bool = True
-
     def __init__(
-        self, layout: Layout, artifact: Artifact, dequantized: Mapping[str, Tensor]
+        self, layout: Layout, artifact: Artifact, dequantized: Mapping[str, Tensor], expert_inputs: bool
     ) -> None:
+        self._expert_inputs = expert_inputs
         if is_sharded(layout):
             raise InvalidInputError("a sharded model cannot be emulated; load it in one process")
         refuse_if_emulating(layout.root)
@@ -121,7 +118,7 @@ class Emulation:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not self.expert_inputs:
+        if not self._expert_inputs:
             return usual(*args, **kwargs)
         # Under transformers' choice of fused kernels lies a plain loop over the experts.
         with _ExpertInputs(parts) as mode:

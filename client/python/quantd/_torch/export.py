@@ -19,7 +19,7 @@ from quantd._torch import sharded
 from quantd._torch.assets import write_assets
 from quantd._torch.emulate import refuse_if_emulating
 from quantd._torch.layout import Layout, Slot
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 _NEEDS_ASSETS = "compressed-tensors"
 

@@ -9,7 +9,7 @@ import torch
 
 from quantd._torch.shares import Share
 from quantd._writer import Statistics
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 # Only the lower triangle is kept, as panels of this many rows.
 _PANEL = 192

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from quantd.errors import InvalidInputError, QuantdError, UnavailableError
+from quantd._errors import InvalidInputError, QuantdError, UnavailableError
 
 if TYPE_CHECKING:
     from quantd._client import Session

@@ -12,7 +12,7 @@ from quantd._torch.batches import Arguments, evaluating, main_output
 from quantd._torch.emulate import refuse_if_emulating
 from quantd._torch.layout import Layout
 from quantd._torch.sharded import is_sharded
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 
 def with_sensitivities(

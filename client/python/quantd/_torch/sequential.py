@@ -22,7 +22,7 @@ from quantd._torch.export import checked_layout, prepared, tensors_of
 from quantd._torch.sensitivity import with_sensitivities
 from quantd._torch.sharded import is_sharded
 from quantd._torch.twin import States, Twin
-from quantd.errors import InvalidInputError, QuantdError
+from quantd._errors import InvalidInputError, QuantdError
 
 if TYPE_CHECKING:
     from quantd._client import Client, Session
@@ -224,7 +224,7 @@ class Sequential:
             artifact = _whole(quantized, rest)
             return artifact, dequantize(client, artifact, None, None, False, timeout)
 
-        report.replay = replay
+        report._replay = replay
         return report
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from quantd._report import Report
 from quantd._torch.layout import Layout, Slot
-from quantd.errors import InvalidInputError, QuantdError, StateError
+from quantd._errors import InvalidInputError, QuantdError, StateError
 
 
 def reshard(model: torch.nn.Module) -> None:

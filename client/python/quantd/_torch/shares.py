@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from quantd._torch.layout import Layout
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 
 
 @dataclass(frozen=True)

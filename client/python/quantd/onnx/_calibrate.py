@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from quantd._client import Session
 from quantd._tensors import as_tensor
-from quantd.errors import InvalidInputError, QuantdError
+from quantd._errors import InvalidInputError, QuantdError
 from quantd.onnx._graph import Graph
 from quantd.onnx._layers import FLOAT_TYPES, Notes, excluded_nodes, find_layers
 from quantd.onnx._model import Model, Source, embed

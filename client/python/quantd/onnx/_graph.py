@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 from quantd.onnx._model import DEFAULT_DOMAINS, subgraphs
 
 

@@ -11,7 +11,7 @@ from quantd._files import PathLike
 from quantd._progress import Progress
 from quantd._report import Report
 from quantd._tensors import Tensor
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 from quantd.onnx._edit import Editor
 from quantd.onnx._graph import Graph
 from quantd.onnx._layers import FLOAT_TYPES, Notes, excluded_nodes, find_layers
@@ -23,7 +23,7 @@ class RunOptions(TypedDict, total=False):
     """As for `Client.quantize`."""
 
     min_sqnr: float | None
-    wait: float
+    writer_wait: float
     allow_partial: bool
     progress: bool | Progress | None
     timeout: float | None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from onnx import NodeProto, TensorProto
 
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 from quantd.onnx._graph import Graph, attribute, is_op, label, nested_nodes
 
 OP_TYPES = ("Conv", "Gemm", "MatMul")

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from quantd import aimet
+from quantd import _encodings
 from quantd._client import Client, Session
 from quantd._files import PathLike, check_output, staged
 from quantd._report import Report
 from quantd._tensors import Tensor
-from quantd.errors import InvalidInputError
+from quantd._errors import InvalidInputError
 from quantd.onnx._edit import Editor
 from quantd.onnx._graph import label
 from quantd.onnx._job import Job, RunOptions, check_choice
@@ -31,29 +31,29 @@ if TYPE_CHECKING:
 _OPSET = 21
 
 
-def _scales(results: dict[str, Tensor], sent: Sent, block_size: int) -> aimet.Scales:
+def _scales(results: dict[str, Tensor], sent: Sent, group_size: int) -> _encodings.Scales:
     """In the initializer's layout."""
     channels, ones = sent.shape[0], [1] * (len(sent.shape) - 2)
     blocks = results[f"{sent.layer}.block_scales"].numpy().reshape(channels, -1, *ones)
     floats = results[f"{sent.layer}.channel_scales"].numpy().reshape(channels, 1, *ones)
     stored = range(len(sent.shape))
-    return aimet.Scales(
+    return _encodings.Scales(
         sent.tensor.name,
         sent.arranged(blocks, stored),
         sent.arranged(floats, stored),
         sent.order[1],
-        block_size,
+        group_size,
     )
 
 
 def _dequantize(
-    editor: Editor, results: dict[str, Tensor], sent: Sent, weight: Weight, block_size: int
+    editor: Editor, results: dict[str, Tensor], sent: Sent, weight: Weight, group_size: int
 ) -> str:
     name, (channels, inputs, *kernel) = sent.layer, sent.shape
     output_axis, input_axis = (weight.order.index(axis) for axis in sent.order[:2])
     # A block covers the whole kernel, but ONNX wants a scale for each position in it.
     blocks = results[f"{name}.block_scales"].numpy().reshape(channels, -1, *[1] * len(kernel))
-    blocks = np.broadcast_to(blocks, (channels, inputs // block_size, *kernel))
+    blocks = np.broadcast_to(blocks, (channels, inputs // group_size, *kernel))
     floats = results[f"{name}.channel_scales"].numpy()
     codes = results[f"{name}.weight"].numpy().reshape(sent.shape)
 
@@ -68,20 +68,20 @@ def _dequantize(
         editor.node("DequantizeLinear", first, f"{name}_scale", axis=output_axis),
     ]
     values = editor.node(
-        "DequantizeLinear", second, f"{name}_dequantized", axis=input_axis, block_size=block_size
+        "DequantizeLinear", second, f"{name}_dequantized", axis=input_axis, block_size=group_size
     )
     return editor.cast(values, TensorProto.FLOAT, weight.tensor.data_type)
 
 
-def _select(job: Job, block_size: int) -> list[tuple[NodeProto, Weight, Sent]]:
+def _select(job: Job, group_size: int) -> list[tuple[NodeProto, Weight, Sent]]:
     chosen = []
     for layer in job.layers:
         if (weight := layer.weight) is None:
             continue
         if weight.axes is None:
             reason = "the weight is the first operand or not a matrix"
-        elif (inputs := weight.shape[weight.axes[1]]) % block_size:
-            reason = f"block_size {block_size} does not divide {inputs} input channels"
+        elif (inputs := weight.shape[weight.axes[1]]) % group_size:
+            reason = f"group_size {group_size} does not divide {inputs} input channels"
         else:
             chosen.append((layer.node, weight, job.weights.add(weight, per_channel=True)))
             continue
@@ -96,25 +96,25 @@ def quantize_lpbq(
     model: Source,
     output: PathLike,
     *,
-    block_size: int = 32,
+    group_size: int = 32,
     quant_min: Literal[-8, -7] = -8,
     encodings: PathLike | None = None,
-    encodings_version: aimet.Version = "2.0.0",
+    encodings_version: _encodings.Version = "2.0.0",
     exclude: Sequence[str] = (),
     external_data: bool = False,
     **options: Unpack[RunOptions],
 ) -> Report:
     """Writes the model with each weight behind two chained DequantizeLinear nodes.
 
-    A block is `block_size` input channels of one output channel, with the whole of a kernel.
+    A block is `group_size` input channels of one output channel, with the whole of a kernel.
     `encodings` names a file for AIMET's JSON, which describes the float model's initializers.
     """
-    if not isinstance(block_size, int) or block_size < 1:
-        raise InvalidInputError(f"block_size is {block_size!r}; use a positive integer, such as 32")
+    if not isinstance(group_size, int) or group_size < 1:
+        raise InvalidInputError(f"group_size is {group_size!r}; use a positive integer, such as 32")
     check_choice("quant_min", quant_min, [-8, -7])
-    check_choice("encodings_version", encodings_version, aimet.VERSIONS)
+    check_choice("encodings_version", encodings_version, _encodings.VERSIONS)
     job = Job(model, output, _OPSET, exclude)
-    chosen = _select(job, block_size)
+    chosen = _select(job, group_size)
     unique = {sent.layer: sent for _, _, sent in chosen}.values()
     if encodings is not None:
         check_output(encodings, job.model.files)
@@ -131,15 +131,15 @@ def quantize_lpbq(
         f"{sent.layer}.weight": sent.lazy(job.model, (*sent.shape[:2], math.prod(sent.shape[2:])))
         for sent in unique
     }
-    per_block = {"block_shape": [1, block_size, -1], "quant_min": quant_min, "scale_bits": 4}
+    per_block = {"block_shape": [1, group_size, -1], "quant_min": quant_min, "scale_bits": 4}
     rules: list[dict[str, Any]] = [{"method": {"per_block": per_block}}]
     results = job.run(service, tensors, rules, options)
     for node, weight, sent in chosen:
-        make = partial(_dequantize, job.editor, results, sent, weight, block_size)
+        make = partial(_dequantize, job.editor, results, sent, weight, group_size)
         job.editor.replace(node, weight.index, (sent.layer, weight.order), make)
     with ExitStack() as stack:
         if encodings is not None:
-            scales = [_scales(results, sent, block_size) for sent in unique]
-            document = aimet.document(scales, encodings_version)
-            aimet.dump(document, stack.enter_context(staged(encodings)))
+            scales = [_scales(results, sent, group_size) for sent in unique]
+            document = _encodings.document(scales, encodings_version)
+            _encodings.dump(document, stack.enter_context(staged(encodings)))
         return job.save(external_data)

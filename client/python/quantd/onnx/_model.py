@@ -18,7 +18,7 @@ import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
 
 from quantd._files import PathLike, check_output, staged
-from quantd.errors import InvalidInputError, NotFoundError
+from quantd._errors import InvalidInputError, NotFoundError
 
 Source: TypeAlias = PathLike | onnx.ModelProto
 Bytes = npt.NDArray[np.uint8]
@@ -110,7 +110,7 @@ class Model:
             )
         path = Path(source)
         if not path.is_file():
-            raise NotFoundError(f'there is no file "{path}"; give an ONNX model', "NOT_FOUND")
+            raise NotFoundError(f'there is no file "{path}"; give an ONNX model')
         self.files.append(path)
         try:
             return onnx.load(path, format="protobuf", load_external_data=False)
@@ -132,7 +132,7 @@ class Model:
         if not any(path.is_relative_to(folder) for folder in folders):
             raise InvalidInputError(f"{label}, outside the model's folder; move it there")
         if not path.is_file():
-            raise NotFoundError(f"{label}, which is missing; put it beside the model", "NOT_FOUND")
+            raise NotFoundError(f"{label}, which is missing; put it beside the model")
         size = path.stat().st_size
         offset = int(place.get("offset", 0))
         length = int(place.get("length", size - offset))

@@ -1,23 +1,14 @@
-#include "client/cli/display.h"
-
-#include <sys/ioctl.h>
-#include <unistd.h>
-
+// The report, for a terminal.
 #include <algorithm>
-#include <iostream>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "client/report/table.h"
 #include "kernels/text.h"
+#include "quantd/report.h"
 
-namespace quantd::cli {
+namespace quantd {
 namespace {
-
-size_t Characters(const std::string& text) {
-  return std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; });
-}
 
 std::string LayerTable(const v1::Report& report) {
   std::vector<std::string> headings = {"layer", "method", "before", "after", "rows"};
@@ -45,38 +36,6 @@ std::string LayerTable(const v1::Report& report) {
 }
 
 }  // namespace
-
-Table::Table(std::vector<std::string> headings, size_t text_columns)
-    : rows_{std::move(headings)}, text_columns_(text_columns) {}
-
-void Table::Add(std::vector<std::string> row) {
-  for (std::string& cell : row) cell = Printable(cell);
-  rows_.push_back(std::move(row));
-}
-
-std::string Table::Text() const {
-  std::vector<size_t> widths(rows_[0].size());
-  for (const auto& row : rows_) {
-    for (size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], Characters(row[i]));
-  }
-  std::string text;
-  for (const auto& row : rows_) {
-    std::string line;
-    for (size_t i = 0; i < widths.size(); ++i) {
-      const std::string padding(widths[i] - Characters(row[i]), ' ');
-      absl::StrAppend(&line, i < text_columns_ ? row[i] + padding : padding + row[i], "  ");
-    }
-    absl::StrAppend(&text, absl::StripTrailingAsciiWhitespace(line), "\n");
-  }
-  return text;
-}
-
-std::string Counted(int64_t count, const char* one, const char* many) {
-  return absl::StrCat(count, " ",
-                      count == 1        ? one
-                      : many != nullptr ? many
-                                        : absl::StrCat(one, "s"));
-}
 
 std::string ReportText(const v1::Report& report) {
   const v1::Totals& totals = report.totals();
@@ -130,31 +89,4 @@ std::string ReportText(const v1::Report& report) {
   return text;
 }
 
-ProgressBar::ProgressBar(std::string label, bool quiet)
-    : label_(std::move(label)),
-      shown_(!quiet && isatty(STDERR_FILENO) != 0),
-      started_(absl::Now()) {}
-
-ProgressBar::~ProgressBar() {
-  if (shown_) std::cerr << "\r\x1b[K";
-}
-
-void ProgressBar::Update(int64_t done, int64_t total) {
-  const absl::Time now = absl::Now();
-  if (!shown_ || total == 0 || now - drawn_ < absl::Milliseconds(100)) return;
-  drawn_ = now;
-  constexpr int kCells = 24;
-  const double share = static_cast<double>(done) / static_cast<double>(total);
-  const double rate =
-      static_cast<double>(done) / std::max(absl::ToDoubleSeconds(now - started_), 1e-3);
-  std::string line =
-      absl::StrFormat("%s [%-*s] %3.0f%%  %s of %s  %s/s", label_, kCells,
-                      std::string(static_cast<size_t>(share * kCells), '#'), 100 * share,
-                      ByteString(done), ByteString(total), ByteString(static_cast<int64_t>(rate)));
-  winsize size{};
-  if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0)
-    line = line.substr(0, size.ws_col - 1);
-  std::cerr << '\r' << line << "\x1b[K";
-}
-
-}  // namespace quantd::cli
+}  // namespace quantd

@@ -4,35 +4,41 @@
 class QuantdError(Exception):
     """The base of them all. `code` is the gRPC status, such as "NOT_FOUND"."""
 
-    def __init__(self, message: str, code: str = "UNKNOWN") -> None:
+    code = "UNKNOWN"
+
+    def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.code = code
+        self.code = code or self.code
 
 
 class InvalidInputError(QuantdError, ValueError):
     """A tensor, option or file is wrong."""
 
-    def __init__(self, message: str, code: str = "INVALID_ARGUMENT") -> None:
-        super().__init__(message, code)
+    code = "INVALID_ARGUMENT"
 
 
 class NotFoundError(QuantdError, LookupError):
     """There is no such session, writer, statistics or file."""
 
+    code = "NOT_FOUND"
+
 
 class StateError(QuantdError, RuntimeError):
     """The state of the session, the server or this process does not allow it."""
 
-    def __init__(self, message: str, code: str = "FAILED_PRECONDITION") -> None:
-        super().__init__(message, code)
+    code = "FAILED_PRECONDITION"
 
 
 class AuthenticationError(QuantdError, PermissionError):
     """The server needs a token, or does not know the one that was sent."""
 
+    code = "UNAUTHENTICATED"
+
 
 class UnavailableError(QuantdError, ConnectionError):
     """The service did not answer in time. Trying again later may help."""
+
+    code = "UNAVAILABLE"
 
 
 _BY_CODE: dict[str, type[QuantdError]] = {

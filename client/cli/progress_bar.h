@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "absl/time/time.h"
+
+namespace quantd::cli {
+
+// A bar on standard error, if that is a terminal. It is wiped at the end.
+class ProgressBar {
+ public:
+  ProgressBar(std::string label, bool quiet);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void Update(int64_t done, int64_t total);
+
+ private:
+  std::string label_;
+  bool shown_;
+  absl::Time started_;
+  absl::Time drawn_ = absl::InfinitePast();
+};
+
+}  // namespace quantd::cli

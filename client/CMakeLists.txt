@@ -1,7 +1,7 @@
 quantd_library(quantd_client
   bundles.cc client.cc connection.cc credentials.cc jobs.cc memory_sink.cc model_runs.cc outbox.cc
   recipe.cc resolve.cc rewrite.cc target_bits.cc tensor_calls.cc writer.cc
-  formats/compressed_tensors.cc formats/ct_scheme.cc formats/output_folder.cc
+  formats/assets.cc formats/compressed_tensors.cc formats/ct_scheme.cc formats/output_folder.cc
   formats/checkpoint.cc formats/files.cc formats/json.cc formats/raw.cc formats/safetensors.cc
   formats/nnue.cc formats/nnue_net.cc formats/nnue_trainer.cc formats/sinks.cc
   report/report.cc report/table.cc report/text.cc)

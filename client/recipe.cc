@@ -18,6 +18,9 @@ constexpr const char* kKeepRule = R"json({
   "optional": true,
   "method": {"keep": {}}})json";
 
+// Room for rules that name each layer of the largest models.
+constexpr formats::JsonLimits kRecipeLimits = {.bytes = 16 << 20, .values = 1 << 18};
+
 struct PresetSource {
   const char* name;
   const char* description;
@@ -92,8 +95,8 @@ std::vector<Preset> BuildPresets() {
   return presets;
 }
 
-absl::Status LoadMessage(const std::string& path, google::protobuf::Message& message) {
-  ASSIGN_OR_RETURN(const nlohmann::json json, formats::ReadJsonFile(path));
+absl::Status LoadMessage(const std::string& path, google::protobuf::Message& message, formats::JsonLimits limits = {}) {
+  ASSIGN_OR_RETURN(const nlohmann::json json, formats::ReadJsonFile(path, limits));
   return Within(Quote(path), formats::ToMessage(json, message));
 }
 
@@ -105,7 +108,7 @@ const std::vector<Preset>& Presets() {
 }
 
 absl::StatusOr<v1::Recipe> ParseRecipe(const std::string& json) {
-  ASSIGN_OR_RETURN(const nlohmann::json parsed, formats::ParseJson(json, /*comments=*/true));
+  ASSIGN_OR_RETURN(const nlohmann::json parsed, formats::ParseJson(json, /*comments=*/true, kRecipeLimits));
   v1::Recipe recipe;
   RETURN_IF_ERROR(formats::ToMessage(parsed, recipe));
   return recipe;
@@ -123,7 +126,7 @@ absl::StatusOr<v1::Recipe> LoadRecipe(const std::string& preset_or_path) {
                  Quote(preset_or_path), formats::Suggest(preset_or_path, names));
   }
   v1::Recipe recipe;
-  RETURN_IF_ERROR(LoadMessage(preset_or_path, recipe));
+  RETURN_IF_ERROR(LoadMessage(preset_or_path, recipe, kRecipeLimits));
   return recipe;
 }
 

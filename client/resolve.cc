@@ -15,8 +15,11 @@ namespace quantd::client {
 namespace {
 
 using Start = v1::QuantizeRequest::Start;
-// The rule of each layer that is to be quantized.
-using Matches = std::map<std::string, const v1::Rule*>;
+// The rule of each layer that is to be quantized. It lacks its `match`, which may be long.
+using Matches = std::map<std::string, std::shared_ptr<const v1::Rule>>;
+
+// Each is tried on every layer.
+constexpr int kMaxRules = 4096;
 
 bool HasWeightOfRank(const std::vector<v1::TensorHeader>& tensors, int min_rank) {
   return std::ranges::any_of(tensors, [&](const v1::TensorHeader& tensor) {
@@ -41,6 +44,10 @@ absl::Status NoMatch(const v1::Rule& rule, int number, const Layers& layers) {
 
 absl::StatusOr<Matches> Match(const v1::Recipe& recipe, const Layers& layers) {
   if (recipe.rules().empty()) return Invalid("the recipe has no rules; add one, or use a preset");
+  if (recipe.rules_size() > kMaxRules) {
+    return Invalid("the recipe has %d rules; keep to %d, by joining alike ones' match with |",
+                   recipe.rules_size(), kMaxRules);
+  }
   Matches matches;
   int number = 0;
   for (const v1::Rule& rule : recipe.rules()) {
@@ -54,10 +61,12 @@ absl::StatusOr<Matches> Match(const v1::Recipe& recipe, const Layers& layers) {
       return Invalid("rule %d has no method; choose smoothquant, nnue, per_block, qdq or keep",
                      number);
     }
+    const auto bare = std::make_shared<v1::Rule>(rule);
+    bare->clear_match();
     const size_t before = matches.size();
     for (const auto& [name, tensors] : layers) {
       if (name.empty() || matches.contains(name) || !RE2::FullMatch(name, pattern)) continue;
-      if (rule.min_rank() <= 0 || HasWeightOfRank(tensors, rule.min_rank())) matches[name] = &rule;
+      if (rule.min_rank() <= 0 || HasWeightOfRank(tensors, rule.min_rank())) matches[name] = bare;
     }
     if (matches.size() == before && !rule.optional()) return NoMatch(rule, number, layers);
   }
@@ -121,7 +130,7 @@ class Resolver {
  private:
   const v1::Rule* RuleOf(const v1::Consumer& consumer) const {
     const auto match = matches_.find(consumer.layer());
-    return match == matches_.end() || consumer.rescale_only() ? nullptr : match->second;
+    return match == matches_.end() || consumer.rescale_only() ? nullptr : match->second.get();
   }
 
   void AddCall(const v1::Rule& rule, const v1::Unit& whole) {

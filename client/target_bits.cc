@@ -70,7 +70,7 @@ absl::StatusOr<std::vector<Group>> GroupsOf(const std::vector<Start>& calls) {
     }
     // Runtimes load the experts of a layer in one format.
     const auto [place, is_new] = places.try_emplace(
-        {first.substr(0, first.find(".experts.")), call.rule().match()}, groups.size());
+        {first.substr(0, first.find(".experts.")), call.rule().SerializeAsString()}, groups.size());
     if (is_new) groups.push_back({call.rule()});
     for (const v1::Consumer& consumer : call.unit().consumers()) {
       if (!consumer.rescale_only()) groups[place->second].layers.push_back(consumer);
@@ -94,7 +94,6 @@ bool Divides(const v1::Rule& rule, const Group& group, const Layers& layers) {
 class RecipeBuilder {
  public:
   void Add(v1::Rule rule, const Group& group) {
-    rule.clear_match();
     rule.clear_optional();
     v1::Rule*& open = open_[rule.SerializeAsString()];
     if (open == nullptr || open->match().size() > kMaxPatternBytes)

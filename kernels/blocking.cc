@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/limits.h"
 #include "kernels/status.h"
 
 namespace quantd::kernels {

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/blocking.h"
+#include "kernels/limits.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
 
@@ -109,11 +110,11 @@ absl::Status StatisticsSpec::Validate() const {
         "are %d on axis %d; reshape the batch",
         kMaxGramWidth, width, channel_axis);
   }
-  if (width > kMaxBytes || bytes() - 8 * gram_size() > kMaxBytes) {
+  if (width > kMaxStatisticsBytes || bytes() - 8 * gram_size() > kMaxStatisticsBytes) {
     return Invalid(
         "statistics of %d channels and %d blocks exceed the limit of %s; check the channel axis, "
         "or use larger blocks",
-        width, blocks(), ByteString(kMaxBytes));
+        width, blocks(), ByteString(kMaxStatisticsBytes));
   }
   return absl::OkStatus();
 }

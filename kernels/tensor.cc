@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/limits.h"
 #include "kernels/status.h"
 
 namespace quantd {
@@ -74,12 +75,13 @@ int64_t ElementCount(std::span<const int64_t> shape) {
 absl::StatusOr<int64_t> ByteSize(DType dtype, std::span<const int64_t> shape) {
   const TypeInfo* info = FindType(dtype);
   if (info == nullptr) return Invalid("the element type is unspecified or unknown; set one");
+  if (shape.size() > kMaxCopiedRank)
+    return Invalid("the shape has %d axes; reshape it to at most %d", shape.size(), kMaxCopiedRank);
   // Zeros count as ones, so that no partial product of an accepted shape overflows.
   int64_t bound = 1;
   for (const int64_t size : shape) {
     if (size < 0) return Invalid("shape %s has a negative size", ShapeString(shape));
-    if (__builtin_mul_overflow(bound, std::max<int64_t>(size, 1), &bound) || bound > int64_t{1}
-                                                                                         << 56) {
+    if (__builtin_mul_overflow(bound, std::max<int64_t>(size, 1), &bound) || bound > kMaxElements) {
       return Invalid("shape %s has more than 2^56 elements", ShapeString(shape));
     }
   }

@@ -103,6 +103,7 @@ absl::StatusOr<StatisticsSpec> SpecOf(const v1::StatisticsHeader& header) {
                       .histogram = header.histogram(),
                       .gram = header.gram()};
   RETURN_IF_ERROR(spec.Validate());
+  RETURN_IF_ERROR(CheckCount("row_counts", header.row_counts_size()));
   int64_t covered = 0;
   for (const v1::StatisticsHeader::RowCount& count : header.row_counts()) {
     if (count.begin() < covered || count.end() <= count.begin() || count.end() > spec.width ||
@@ -150,10 +151,10 @@ absl::StatusOr<Statistics> ReadStatistics(const v1::StatisticsHeader& header, Ch
 }
 
 absl::StatusOr<Statistics> ReadStatistics(const v1::StatisticsHeader& header, Bytes data) {
-  ChunkReader reader([&]() -> absl::StatusOr<Bytes> {
-    if (data.empty()) return absl::DataLossError("statistics are shorter than their header says");
-    return std::exchange(data, {});
-  });
+  ASSIGN_OR_RETURN(const StatisticsSpec spec, SpecOf(header));
+  if (std::ssize(data) < StatisticsDataSize(spec))
+    return absl::DataLossError("statistics are shorter than their header says");
+  ChunkReader reader([&]() -> absl::StatusOr<Bytes> { return data; });
   return ReadStatistics(header, reader);
 }
 

@@ -1,8 +1,9 @@
 #include "proto/units.h"
 
+#include <algorithm>
 #include <cmath>
-#include <map>
 #include <set>
+#include <vector>
 
 #include "kernels/status.h"
 #include "kernels/text.h"
@@ -39,21 +40,37 @@ absl::Status CheckProducer(const v1::Producer& producer) {
   return absl::OkStatus();
 }
 
-bool Overlap(const v1::Producer& a, const v1::Producer& b) {
-  if (!a.has_rows() || !b.has_rows()) return true;
-  return a.rows().offset() < b.rows().offset() + b.rows().count() &&
-         b.rows().offset() < a.rows().offset() + a.rows().count();
+// The output channels of a producer that one unit takes.
+struct Feed {
+  absl::string_view layer;
+  int64_t begin;
+  int64_t end;
+};
+
+absl::Status CheckDisjoint(std::vector<Feed> feeds) {
+  std::ranges::sort(feeds, {}, [](const Feed& feed) { return std::pair(feed.layer, feed.begin); });
+  const auto shared = std::ranges::adjacent_find(
+      feeds, [](const Feed& a, const Feed& b) { return a.layer == b.layer && b.begin < a.end; });
+  if (shared == feeds.end()) return absl::OkStatus();
+  return Invalid("producer %s feeds two units with the same channels; join them into one",
+                 Quote(shared->layer));
 }
 
 }  // namespace
 
 absl::Status CheckUnits(std::span<const v1::Unit> units) {
   std::set<std::string> consumers;
-  std::multimap<std::string, const v1::Producer*> producers;
+  std::vector<Feed> feeds;
   for (const v1::Unit& unit : units) {
     const std::string place = absl::StrFormat("units[%d]", &unit - units.data());
     if (unit.consumers().empty())
       return Invalid("%s has no consumers; name at least one layer", place);
+    if (unit.ByteSizeLong() > kMaxRecordBytes) {
+      return Invalid("%s takes %d bytes, beyond the limit of %d; split it", place,
+                     unit.ByteSizeLong(), kMaxRecordBytes);
+    }
+    if (HasUnknownFields(unit))
+      return Invalid("%s has fields that this quantd does not know; upgrade it", place);
     for (const v1::Consumer& consumer : unit.consumers()) {
       RETURN_IF_ERROR(Within(place, CheckName("layer", consumer.layer())));
       const std::string label = LayerLabel(consumer.layer());
@@ -76,15 +93,11 @@ absl::Status CheckUnits(std::span<const v1::Unit> units) {
     const v1::Producer& producer = unit.producer();
     RETURN_IF_ERROR(Within(place, CheckName("producer", producer.layer())));
     RETURN_IF_ERROR(Within("producer " + Quote(producer.layer()), CheckProducer(producer)));
-    for (auto [other, end] = producers.equal_range(producer.layer()); other != end; ++other) {
-      if (Overlap(producer, *other->second)) {
-        return Invalid("producer %s feeds two units with the same channels; join them into one",
-                       Quote(producer.layer()));
-      }
-    }
-    producers.emplace(producer.layer(), &producer);
+    const v1::Producer::RowSlice& rows = producer.rows();
+    feeds.push_back({producer.layer(), rows.offset(),
+                     producer.has_rows() ? rows.offset() + rows.count() : INT64_MAX});
   }
-  return absl::OkStatus();
+  return CheckDisjoint(std::move(feeds));
 }
 
 }  // namespace quantd::wire

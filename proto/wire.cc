@@ -70,6 +70,18 @@ absl::Status CheckName(const char* what, absl::string_view name) {
   return absl::OkStatus();
 }
 
+absl::Status CheckCount(const char* what, int64_t count) {
+  if (count <= kMaxItems) return absl::OkStatus();
+  return Invalid("the message has %d %s; send at most %d at once", count, what, kMaxItems);
+}
+
+bool HasUnknownFields(const google::protobuf::Message& message) {
+  const std::unique_ptr<google::protobuf::Message> known(message.New());
+  known->CopyFrom(message);
+  known->DiscardUnknownFields();
+  return known->ByteSizeLong() != message.ByteSizeLong();
+}
+
 std::string RandomName() {
   std::random_device random;
   return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());

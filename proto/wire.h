@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "google/protobuf/duration.pb.h"
+#include "proto/limits.h"
 #include "quantd/tensor.h"
 #include "quantd/v1/report.pb.h"
 #include "quantd/v1/tensor.pb.h"
@@ -15,8 +16,6 @@
 namespace quantd::wire {
 
 inline constexpr int64_t kChunkBytes = int64_t{1} << 20;
-inline constexpr int kMaxMessageBytes = 4 << 20;
-inline constexpr size_t kMaxNameBytes = 1024;
 
 // Both ends must agree on these, or the server hangs up on a client that pings.
 inline constexpr int kKeepaliveMillis = 20'000;
@@ -62,6 +61,12 @@ std::string TensorLabel(const v1::TensorHeader& header);
 
 // InvalidArgument unless `name` is UTF-8 of 1 to kMaxNameBytes bytes, without NUL.
 absl::Status CheckName(const char* what, absl::string_view name);
+
+// InvalidArgument if a message lists more than kMaxItems of `what`.
+absl::Status CheckCount(const char* what, int64_t count);
+
+// Fields from a newer client would be ignored, and the result not what it asked for.
+bool HasUnknownFields(const google::protobuf::Message& message);
 
 // 32 hex digits that no other process will choose.
 std::string RandomName();

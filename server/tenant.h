@@ -7,7 +7,7 @@
 namespace quantd::server {
 
 // Whose sessions a call sees, and how much they may take. Without tokens there
-// is one tenant, with no name and no limits.
+// is one tenant, with no name and no quotas.
 struct Tenant {
   std::string name;
   // These two count all that the store holds for the tenant.

@@ -111,10 +111,11 @@ absl::StatusOr<bool> Tokens::Reload() {
   if (path_.empty()) return false;
   ASSIGN_OR_RETURN(const std::string text, wire::ReadSecret("tenants file", path_));
   const std::string digest = Digest(text);
-  const std::lock_guard lock(mutex_);
   if (digest == file_digest_) return false;
-  ASSIGN_OR_RETURN(tenants_, Within("the tenants file " + Quote(path_), ParseTokens(text)));
+  ASSIGN_OR_RETURN(auto tenants, Within("the tenants file " + Quote(path_), ParseTokens(text)));
   file_digest_ = digest;
+  const std::lock_guard lock(mutex_);
+  tenants_ = std::move(tenants);
   return true;
 }
 

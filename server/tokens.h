@@ -18,6 +18,7 @@ class Tokens {
   static absl::StatusOr<std::unique_ptr<Tokens>> Open(const std::string& path);
 
   // Returns whether the file has changed. On an error the earlier tokens stay.
+  // For one thread at a time.
   absl::StatusOr<bool> Reload();
 
   // Takes the `authorization` header. Unauthenticated unless it has a known token;
@@ -30,8 +31,8 @@ class Tokens {
   explicit Tokens(std::string path) : path_(std::move(path)) {}
 
   const std::string path_;
-  std::mutex mutex_;  // Guards the rest.
   std::string file_digest_;
+  std::mutex mutex_;  // Guards the rest.
   // By the tokens' digests, so that the time a search takes says nothing of a token.
   std::map<std::string, Tenant> tenants_;
   std::map<std::string, int64_t> calls_;  // By tenant.

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <set>
 
+#include "client/formats/assets.h"
 #include "client/formats/ct_scheme.h"
 #include "client/formats/json.h"
 #include "client/formats/output_folder.h"
@@ -17,36 +18,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kConfigName = "config.json";
 // In the metadata of our shards, so that no folder of another's is ever replaced.
 constexpr const char* kWriterKey = "quantd.format";
 constexpr const char* kIndexName = "model.safetensors.index.json";
-
-// Whether the file is one that goes with a model's weights: a tokenizer's, say.
-bool IsAsset(const std::string& name) {
-  constexpr const char* kEndings[] = {".json",     ".txt", ".model", ".jinja",
-                                      ".tiktoken", ".py",  ".md"};
-  return !name.starts_with('.') && !name.ends_with(".index.json") &&
-         (name.starts_with("LICENSE") || name.starts_with("NOTICE") ||
-          std::ranges::any_of(kEndings,
-                              [&](const char* ending) { return name.ends_with(ending); }));
-}
-
-absl::StatusOr<std::set<std::string>> NamesIn(const fs::path& folder) {
-  std::set<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
-    names.insert(it->path().filename().string());
-  }
-  if (!error || error == std::errc::no_such_file_or_directory) return names;
-  return Invalid("cannot list %s: %s; name a folder", Quote(folder.string()), error.message());
-}
-
-absl::Status WriteWhole(const std::string& path, Bytes data) {
-  ASSIGN_OR_RETURN(const auto file, OutputFile::Create(path));
-  RETURN_IF_ERROR(file->Write(0, data));
-  return file->Commit();
-}
 
 class CompressedTensorsSink final : public ModelSink {
  public:
@@ -58,7 +32,7 @@ class CompressedTensorsSink final : public ModelSink {
     if (options_.assets.empty() && !model.files.empty()) {
       options_.assets = fs::absolute(model.files[0]).parent_path().string();
     }
-    RETURN_IF_ERROR(ReadAssets());
+    ASSIGN_OR_RETURN(assets_, Assets::Read(options_.assets));
     RETURN_IF_ERROR(CheckTarget());
     ASSIGN_OR_RETURN(warnings_, AdaptToCompressedTensors(model, recipe, units));
     return absl::OkStatus();
@@ -115,15 +89,7 @@ class CompressedTensorsSink final : public ModelSink {
 
   absl::Status Commit() override {
     for (const auto& shard : shards_) RETURN_IF_ERROR(shard->Commit());
-    for (const std::string& name : assets_) {
-      ASSIGN_OR_RETURN(const auto file,
-                       InputFile::Open((fs::path(options_.assets) / name).string()));
-      std::vector<std::byte> contents(file->size());
-      RETURN_IF_ERROR(file->Read(0, contents));
-      RETURN_IF_ERROR(WriteWhole(*folder_ / name, contents));
-    }
-    config_["quantization_config"] = layout_.config;
-    RETURN_IF_ERROR(WriteWhole(*folder_ / kConfigName, wire::AsBytes(config_.dump(2) + "\n")));
+    RETURN_IF_ERROR(assets_.Write(*folder_, layout_.config));
     if (shards_.size() > 1) {
       const nlohmann::json index = {{"metadata", {{"total_size", total_bytes_}}},
                                     {"weight_map", weight_map_}};
@@ -140,33 +106,6 @@ class CompressedTensorsSink final : public ModelSink {
     std::byte flip = {};
   };
 
-  absl::Status ReadAssets() {
-    ASSIGN_OR_RETURN(const std::set<std::string> names, NamesIn(options_.assets));
-    if (!names.contains(kConfigName)) {
-      return Invalid(
-          "compressed-tensors needs the model's config.json, which is not in %s; put it there, or "
-          "end "
-          "the output in .safetensors for the raw format",
-          options_.assets.empty() ? "a folder of assets" : Quote(options_.assets));
-    }
-    const std::string path = (fs::path(options_.assets) / kConfigName).string();
-    ASSIGN_OR_RETURN(config_, ReadJsonFile(path));
-    if (!config_.is_object())
-      return Invalid("%s is not a model's configuration; restore it", Quote(path));
-    if (config_.contains("quantization_config") && !config_["quantization_config"].is_null()) {
-      return Invalid("%s is that of a model that is quantized already; start from the original",
-                     Quote(path));
-    }
-    std::error_code error;
-    for (const std::string& name : names) {
-      if (name != kConfigName && IsAsset(name) &&
-          fs::is_regular_file(fs::path(options_.assets) / name, error)) {
-        assets_.insert(name);
-      }
-    }
-    return absl::OkStatus();
-  }
-
   // The target may be replaced only if it holds nothing but an earlier output.
   absl::Status CheckTarget() const {
     ASSIGN_OR_RETURN(const std::set<std::string> names, NamesIn(path_));
@@ -178,8 +117,8 @@ class CompressedTensorsSink final : public ModelSink {
     };
     const bool ours = std::ranges::any_of(names, is_our_shard);
     for (const std::string& name : names) {
-      if (ours && (is_our_shard(name) || name == kConfigName || name == kIndexName ||
-                   assets_.contains(name)))
+      if (ours && (is_our_shard(name) || name == kIndexName ||
+                   assets_.Contains(name)))
         continue;
       return Invalid(
           "the folder %s holds %s, which writing would remove; name a new or empty folder",
@@ -207,8 +146,7 @@ class CompressedTensorsSink final : public ModelSink {
 
   const fs::path path_;
   CompressedTensorsOptions options_;
-  nlohmann::json config_;
-  std::set<std::string> assets_;
+  Assets assets_;
   std::vector<std::string> warnings_;
   CompressedLayout layout_;
   std::unique_ptr<OutputFolder> folder_;

@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
 #include "proto/wire.h"
@@ -73,6 +74,11 @@ absl::Status InputFile::Read(int64_t offset, MutableBytes out) const {
   return absl::OkStatus();
 }
 
+absl::Status CheckNotPointer(absl::string_view start) {
+  if (!absl::StartsWith(start, "version https://git-lfs")) return absl::OkStatus();
+  return Invalid("it is a Git LFS pointer, not the data; run `git lfs pull`");
+}
+
 absl::StatusOr<std::string> ReadText(const std::string& path, int64_t limit) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) return FileError("open", path);
@@ -88,6 +94,7 @@ absl::StatusOr<std::string> ReadText(const std::string& path, int64_t limit) {
                      ByteString(limit));
     }
   }
+  RETURN_IF_ERROR(Within(Quote(path), CheckNotPointer(text)));
   // Without a mark, UTF-16 shows by the zero byte of its first, ASCII character.
   const bool little =
       text.starts_with("\xFF\xFE") || (text.size() > 1 && text[0] != 0 && text[1] == 0);
@@ -178,6 +185,12 @@ absl::Status OutputFile::Commit() {
   if (rename(temporary_.c_str(), path_.c_str()) != 0) return FileError("write", path_);
   named_ = false;
   return absl::OkStatus();
+}
+
+absl::Status WriteWhole(const std::string& path, Bytes data) {
+  ASSIGN_OR_RETURN(const auto file, OutputFile::Create(path));
+  RETURN_IF_ERROR(file->Write(0, data));
+  return file->Commit();
 }
 
 }  // namespace quantd::formats

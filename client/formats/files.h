@@ -29,6 +29,9 @@ class InputFile {
   int64_t size_ = 0;
 };
 
+// InvalidArgument if a file that starts so is what Git LFS leaves in place of one.
+absl::Status CheckNotPointer(absl::string_view start);
+
 // Reads a file or a pipe of up to `limit` bytes. UTF-16 becomes UTF-8, and a
 // byte-order mark is dropped.
 absl::StatusOr<std::string> ReadText(const std::string& path, int64_t limit);
@@ -60,5 +63,7 @@ class OutputFile {
   int64_t unsynced_ = 0;  // Bytes written since the disk was last told to start on them.
   bool named_ = false;    // Whether `temporary_` exists.
 };
+
+absl::Status WriteWhole(const std::string& path, Bytes data);
 
 }  // namespace quantd::formats

@@ -21,20 +21,21 @@ using google::protobuf::FieldDescriptor;
 using nlohmann::json;
 
 constexpr size_t kMaxJsonDepth = 64;
-constexpr int64_t kMaxJsonFileBytes = int64_t{100} << 20;
 
 // Finds what is wrong with a text before any of it is built.
 class JsonChecker final : public nlohmann::json_sax<json> {
  public:
+  explicit JsonChecker(int64_t max_values) : max_values_(max_values) {}
+
   const absl::Status& status() const { return status_; }
 
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(number_integer_t /*value*/) override { return true; }
-  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
-  bool string(string_t& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
+  bool null() override { return Count(); }
+  bool boolean(bool /*value*/) override { return Count(); }
+  bool number_integer(number_integer_t /*value*/) override { return Count(); }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return Count(); }
+  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return Count(); }
+  bool string(string_t& /*value*/) override { return Count(); }
+  bool binary(binary_t& /*value*/) override { return Count(); }
   bool start_object(size_t /*size*/) override { return Enter(); }
   bool start_array(size_t /*size*/) override { return Enter(); }
   bool end_object() override { return Leave(); }
@@ -55,17 +56,24 @@ class JsonChecker final : public nlohmann::json_sax<json> {
   }
 
  private:
+  bool Count() {
+    if (++values_ > max_values_)
+      status_ = Invalid("it holds more than %d values; check that it is the right file", max_values_);
+    return status_.ok();
+  }
   bool Enter() {
     keys_.emplace_back();
     if (keys_.size() > kMaxJsonDepth)
-      status_ = Invalid("it nests deeper than %d levels", kMaxJsonDepth);
-    return status_.ok();
+      status_ = Invalid("it nests deeper than %d levels; check that it is the right file", kMaxJsonDepth);
+    return Count();
   }
   bool Leave() {
     keys_.pop_back();
     return true;
   }
 
+  const int64_t max_values_;
+  int64_t values_ = 0;
   std::vector<std::set<std::string>> keys_;
   absl::Status status_;
 };
@@ -191,20 +199,22 @@ void IntegersAsNumbers(nlohmann::ordered_json& json, const Descriptor& type) {
 
 }  // namespace
 
-absl::StatusOr<json> ParseJson(const std::string& text, bool comments) {
+absl::StatusOr<json> ParseJson(const std::string& text, bool comments, JsonLimits limits) {
+  if (std::ssize(text) > limits.bytes)
+    return Invalid("it is larger than %s; check that it is the right text", ByteString(limits.bytes));
   // The parser would take it for the end.
   if (const size_t nul = text.find('\0'); nul != std::string::npos) {
     return Invalid("it is not valid JSON: byte %d is NUL", nul);
   }
-  JsonChecker checker;
+  JsonChecker checker(limits.values);
   json::sax_parse(text, &checker, json::input_format_t::json, /*strict=*/true, comments);
   RETURN_IF_ERROR(checker.status());
   return json::parse(text, nullptr, /*allow_exceptions=*/false, comments);
 }
 
-absl::StatusOr<json> ReadJsonFile(const std::string& path) {
-  ASSIGN_OR_RETURN(const std::string text, ReadText(path, kMaxJsonFileBytes));
-  return Within(Quote(path), ParseJson(text, /*comments=*/true));
+absl::StatusOr<json> ReadJsonFile(const std::string& path, JsonLimits limits) {
+  ASSIGN_OR_RETURN(const std::string text, ReadText(path, limits.bytes));
+  return Within(Quote(path), ParseJson(text, /*comments=*/true, limits));
 }
 
 absl::Status ToMessage(const json& value, google::protobuf::Message& message) {

@@ -10,10 +10,16 @@
 
 namespace quantd::formats {
 
-// InvalidArgument for bad syntax (with the line), a repeated key, or deep nesting.
-absl::StatusOr<nlohmann::json> ParseJson(const std::string& text, bool comments);
+struct JsonLimits {
+  int64_t bytes = int64_t{100} << 20;
+  // Each takes tens of bytes once parsed, however short its text.
+  int64_t values = int64_t{1} << 22;
+};
+
+// InvalidArgument for bad syntax (with the line), a repeated key, deep nesting, or size.
+absl::StatusOr<nlohmann::json> ParseJson(const std::string& text, bool comments, JsonLimits limits = {});
 // Allows comments, and names the file in errors.
-absl::StatusOr<nlohmann::json> ReadJsonFile(const std::string& path);
+absl::StatusOr<nlohmann::json> ReadJsonFile(const std::string& path, JsonLimits limits = {});
 
 // Follows protobuf's JSON mapping, but takes names in any case and enum values
 // without their prefix.

@@ -21,6 +21,7 @@ constexpr const char* kEngineKey = "quantd.nnue.engine";
 constexpr int64_t kSmallL1 = 128;
 // Keeps the length of a compressed array within its 32 bits.
 constexpr int64_t kMaxL1 = 32768;
+constexpr int64_t kMaxNetBytes = int64_t{3} << 30;  // It is read whole.
 
 struct Engine {
   const char* name;
@@ -183,6 +184,10 @@ absl::StatusOr<std::optional<Model>> OpenNnue(const std::string& path) {
   std::vector<std::byte> bytes(std::min<int64_t>(file->size(), 4));
   RETURN_IF_ERROR(file->Read(0, bytes));
   if (!nnue::IsNet(bytes)) return std::nullopt;
+  if (file->size() > kMaxNetBytes) {
+    return Invalid("%s starts as a net, but is larger than %s; check that it is the right file",
+                   Quote(path), ByteString(kMaxNetBytes));
+  }
   bytes.resize(file->size());
   RETURN_IF_ERROR(file->Read(0, bytes));
   ASSIGN_OR_RETURN(nnue::Net parsed, Within(Quote(path), nnue::ParseNet(bytes)));

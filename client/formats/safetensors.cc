@@ -14,13 +14,12 @@ namespace {
 
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kMaxSafetensorsHeader = 100'000'000;
+constexpr uint64_t kImplausibleHeader = uint64_t{1} << 40;
 constexpr const char* kMetadataKey = "__metadata__";
 
 // Files that people give in place of safetensors, by their first bytes.
 absl::Status NameImpostor(const std::string& start) {
-  if (start.starts_with("version https://git-lfs")) {
-    return Invalid("it is a Git LFS pointer, not the data; run `git lfs pull`");
-  }
+  RETURN_IF_ERROR(CheckNotPointer(start));
   if (start.starts_with("PK\x03\x04") || start.starts_with("\x80\x02") ||
       start.starts_with("\x80\x04")) {
     return Invalid("it is a PyTorch pickle; convert it to safetensors");
@@ -35,9 +34,11 @@ absl::StatusOr<std::string> ReadHeaderText(const InputFile& file) {
   if (start.empty()) return Invalid("it is empty; download or write it again");
   uint64_t length = UINT64_MAX;
   if (std::ssize(start) > kLengthBytes) std::memcpy(&length, start.data(), kLengthBytes);
-  if (length > kMaxSafetensorsHeader ||
-      (start[kLengthBytes] != '{' && start[kLengthBytes] != ' ')) {
+  if (length >= kImplausibleHeader || (start[kLengthBytes] != '{' && start[kLengthBytes] != ' '))
     return NameImpostor(start);
+  if (length > kMaxSafetensorsHeader) {
+    return Invalid("its header takes %d bytes, beyond the %d that safetensors allows; write it in shards",
+                   length, kMaxSafetensorsHeader);
   }
   if (static_cast<int64_t>(length) > file.size() - kLengthBytes) {
     return Invalid("it is cut off: its header takes %d bytes, but it has %d; download it again",

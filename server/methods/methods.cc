@@ -7,6 +7,7 @@
 #include "kernels/status.h"
 #include "kernels/text.h"
 #include "proto/units.h"
+#include "proto/wire.h"
 
 namespace quantd::server {
 namespace {
@@ -35,15 +36,6 @@ v1::Unit UnitOf(const v1::QuantizeRequest::Start& start) {
   return unit;
 }
 
-// Fields from a newer client would otherwise be ignored, and the result would
-// not be what it asked for.
-bool HasUnknownFields(const google::protobuf::Message& message) {
-  const std::unique_ptr<google::protobuf::Message> known(message.New());
-  known->CopyFrom(message);
-  known->DiscardUnknownFields();
-  return known->ByteSizeLong() != message.ByteSizeLong();
-}
-
 absl::StatusOr<Job> PlanUnit(const v1::QuantizeRequest::Start& start, const v1::Unit& unit,
                              const std::string& backend, Plan& plan, Snapshot& session) {
   MethodRequest request{start.rule(), unit,    {},
@@ -54,11 +46,6 @@ absl::StatusOr<Job> PlanUnit(const v1::QuantizeRequest::Start& start, const v1::
   if (request.targets.empty()) {
     return Invalid("the unit of %s has only rescale_only consumers; add one to quantize",
                    LayerLabel(unit.consumers(0).layer()));
-  }
-  if (HasUnknownFields(start.rule()) || HasUnknownFields(unit)) {
-    return Invalid(
-        "%s: the rule or unit has fields that this server (%s) does not know; upgrade it",
-        request.Label(), QUANTD_VERSION);
   }
   const auto* method =
       std::ranges::find(kMethods, start.rule().method().kind_case(), &MethodEntry::kind);
@@ -90,7 +77,14 @@ absl::StatusOr<Job> PlanQuantize(const v1::QuantizeRequest::Start& start,
                                  const std::string& backend, Plan& plan, Snapshot& session) {
   const auto units = std::make_shared<std::vector<v1::Unit>>(1, UnitOf(start));
   units->insert(units->end(), start.more_units().begin(), start.more_units().end());
+  int64_t consumers = 0;
+  for (const v1::Unit& unit : *units) consumers += unit.consumers_size();
+  RETURN_IF_ERROR(wire::CheckCount("consumers", consumers));
   RETURN_IF_ERROR(wire::CheckUnits(*units));
+  if (wire::HasUnknownFields(start.rule())) {
+    return Invalid("%s: the rule has fields that this server (%s) does not know; upgrade it",
+                   LayerLabel(units->front().consumers(0).layer()), QUANTD_VERSION);
+  }
   std::vector<Job> jobs;
   for (const v1::Unit& unit : *units) {
     ASSIGN_OR_RETURN(jobs.emplace_back(), PlanUnit(start, unit, backend, plan, session));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/limits.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
 #include "proto/wire.h"
@@ -11,7 +12,6 @@
 namespace quantd::server {
 namespace {
 
-constexpr int kMaxTensors = 16'384;
 // Larger than any real tensor, and small enough that sizes can be added and
 // multiplied freely.
 constexpr int64_t kMaxTensorBytes = int64_t{1} << 42;
@@ -23,10 +23,8 @@ std::string Input::Label() const {
 }
 
 absl::StatusOr<Plan> Plan::Create(const Tensors& tensors) {
-  if (tensors.empty() || tensors.size() > kMaxTensors) {
-    return Invalid("the call declares %d tensors; declare from 1 to %d", tensors.size(),
-                   kMaxTensors);
-  }
+  if (tensors.empty()) return Invalid("the call declares no tensors; declare at least one");
+  RETURN_IF_ERROR(wire::CheckCount("tensors", tensors.size()));
   Plan plan(tensors);
   for (int i = 0; i < tensors.size(); ++i) {
     const v1::TensorHeader& header = tensors[i];

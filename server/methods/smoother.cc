@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "kernels/text.h"
 #include "proto/units.h"
@@ -96,13 +97,12 @@ absl::Status Smoother::ReadOptions(const v1::Smooth& options) {
 }
 
 absl::Status Smoother::FindStatistics(const v1::Smooth& options, const MethodRequest& request) {
+  constexpr size_t kMaxNotes = 4;  // Every target gets each.
+  std::set<std::string> entries, notes;
+  int64_t rows = 0;
   for (const v1::Consumer& consumer : request.unit.consumers()) {
     ASSIGN_OR_RETURN(auto found, session_->Find(consumer.layer(), v1::EntryKey::ROLE_INPUT));
-    if (!found || std::ranges::any_of(statistics_, [&](const Snapshot::Found& known) {
-          return known.entry.key().layer() == found->entry.key().layer();
-        })) {
-      continue;
-    }
+    if (!found || !entries.insert(found->entry.key().layer()).second) continue;
     const int64_t observed = found->spec.width;
     if (observed != width_ && !session_->ragged()) {
       return Unready(
@@ -110,15 +110,25 @@ absl::Status Smoother::FindStatistics(const v1::Smooth& options, const MethodReq
           "observed, or use a ragged session",
           LayerLabel(consumer.layer()), width_, observed);
     }
-    Report([&](v1::LayerReport& report) {
-      NoteObserved(*found, report);
-      if (observed == width_) return;
-      report.add_fallbacks(absl::StrFormat("statistics of %d channels were %s to %d", observed,
-                                           observed < width_ ? "padded with 1" : "cut", width_));
-    });
+    rows = std::max(rows, found->rows);
+    if (found->unevenness) notes.insert(*found->unevenness);
+    if (observed != width_) {
+      notes.insert(absl::StrFormat("statistics of %d channels were %s to %d", observed,
+                                   observed < width_ ? "padded with 1" : "cut", width_));
+    }
     plan_->Borrow(3 * found->spec.bytes());
     statistics_.push_back(*std::move(found));
   }
+  std::vector<std::string> shown(notes.begin(), notes.end());
+  if (shown.size() > kMaxNotes) {
+    shown.resize(kMaxNotes - 1);
+    shown.push_back(absl::StrFormat("%d more of its unit's inputs were uneven, padded or cut",
+                                    notes.size() - shown.size()));
+  }
+  Report([&](v1::LayerReport& report) {
+    report.set_rows_observed(std::max(report.rows_observed(), rows));
+    report.mutable_fallbacks()->Add(shown.begin(), shown.end());
+  });
   if (!statistics_.empty()) return absl::OkStatus();
   if (options.missing_statistics() == v1::MISSING_STATISTICS_UNSMOOTHED) {
     Report(

@@ -113,6 +113,13 @@ absl::Status ExchangeTensors(const Duplex<Request, Response>& stream, const Plan
   return absl::OkStatus();
 }
 
+// The client could not read it, and gRPC's own error would not say why.
+absl::Status CheckReplySize(const google::protobuf::Message& reply) {
+  if (reply.ByteSizeLong() <= wire::kMaxMessageBytes) return absl::OkStatus();
+  return Invalid("the reply would take %d bytes, beyond the limit of %d; put fewer layers in a unit",
+                 reply.ByteSizeLong(), wire::kMaxMessageBytes);
+}
+
 // Admits the call and, unless it is a dry run, runs its job. `admitted` is the
 // reply, which the plan's admission is put into.
 template <class Request, class Response>
@@ -123,6 +130,7 @@ absl::Status AdmitAndRun(Resources& resources, const Caller& caller,
   *admitted.mutable_admitted()->mutable_admission() = admission;
   const std::string label =
       LayerLabel(plan.tensors()[admission.inputs().empty() ? 0 : admission.inputs(0)].layer());
+  RETURN_IF_ERROR(Within(label, CheckReplySize(admitted)));
   RETURN_IF_ERROR(Within(label, resources.memory.CheckFits(admission.reserved_bytes())));
   RETURN_IF_ERROR(Within(label, resources.backend.CheckFits(plan.working_bytes())));
   if (dry_run) return Sent(stream.write(admitted));
@@ -152,10 +160,11 @@ absl::Status Serve(Resources& resources, const Caller& caller,
   if (start.dry_run()) return absl::OkStatus();
 
   const auto& layers = plan.admitted().layers();
+  *response.mutable_result()->mutable_layers() = layers;
+  RETURN_IF_ERROR(CheckReplySize(response));
   if (session.session()) {
     RETURN_IF_ERROR(resources.store.PutReports(*session.session(), {layers.begin(), layers.end()}));
   }
-  *response.mutable_result()->mutable_layers() = layers;
   return Sent(stream.write(response));
 }
 

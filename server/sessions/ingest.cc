@@ -17,7 +17,6 @@ constexpr int64_t kUsualIngestBytes = kStreamOverheadBytes + (int64_t{8} << 20);
 // Small enough that sums over all of a session's writers cannot overflow.
 constexpr int64_t kMaxBatchNumber = int64_t{1} << 40;
 constexpr size_t kMaxRejectionBytes = 1000;
-constexpr int kMaxBatchItems = 16'384;
 constexpr int64_t kGramPieceBytes = int64_t{16} << 20;  // With the database's copies.
 // What a layer or a rejection takes besides its arrays.
 constexpr int64_t kRecordBytes = 2 * wire::kMaxNameBytes;
@@ -122,11 +121,9 @@ absl::Status Ingest::CheckNumbers(const v1::Batch& batch) const {
   }
   int64_t aliases = 0;
   for (const v1::Batch::Part& part : batch.parts()) aliases += part.aliases_size();
-  if (std::max<int64_t>({batch.parts_size(), batch.rejections_size(), aliases}) > kMaxBatchItems) {
-    return Invalid(
-        "writer %s sent %d parts, %d aliases and %d rejections at once; send at most %d of each",
-        writer, batch.parts_size(), aliases, batch.rejections_size(), kMaxBatchItems);
-  }
+  RETURN_IF_ERROR(wire::CheckCount("parts", batch.parts_size()));
+  RETURN_IF_ERROR(wire::CheckCount("aliases", aliases));
+  RETURN_IF_ERROR(wire::CheckCount("rejections", batch.rejections_size()));
   int64_t unclaimed = batch.last() - batch.first() + 1;
   const auto check = [&](int64_t number, int64_t batches) {
     if (number >= batch.first() && number <= batch.last() && batches >= 1 && batches <= unclaimed) {
@@ -234,6 +231,7 @@ absl::Status Ingest::Register(std::vector<Part>& parts) {
 
 void Ingest::Merge(const v1::Batch& batch, std::vector<Part>& parts) {
   const auto reject = [&](v1::Rejection rejection) {
+    rejection.DiscardUnknownFields();
     rejection.set_layer(Abridge(rejection.layer(), wire::kMaxNameBytes));
     rejection.set_message(Printable(Abridge(rejection.message(), kMaxRejectionBytes)));
     delta_.rejections.push_back(std::move(rejection));

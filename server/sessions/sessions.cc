@@ -62,9 +62,9 @@ absl::Status Answer(Resources& resources, const Caller& caller,
   const std::string name = request.name().empty() ? wire::RandomName() : request.name();
   RETURN_IF_ERROR(wire::CheckName("session", name));
   const v1::SessionOptions& options = request.options();
-  if (options.expected_writers() < 0) {
-    return Invalid("expected_writers is %d; give the number of ranks, or 0 for any",
-                   options.expected_writers());
+  if (options.expected_writers() < 0 || options.expected_writers() > wire::kMaxWriters) {
+    return Invalid("expected_writers is %d; give the number of ranks, up to %d, or 0 for any",
+                   options.expected_writers(), wire::kMaxWriters);
   }
   const absl::Duration ttl = wire::FromProto(options.ttl());
   if (options.has_ttl() && (ttl < kShortestTtl || ttl > kLongestTtl)) {
@@ -124,6 +124,7 @@ absl::Status Answer(Resources& resources, const Caller& caller,
                     const v1::DeleteStatisticsRequest& request,
                     v1::DeleteStatisticsResponse& /*response*/) {
   ASSIGN_OR_RETURN(const SessionKey key, CheckedSession(caller, request.session()));
+  RETURN_IF_ERROR(wire::CheckCount("keys", request.keys_size()));
   std::vector<v1::EntryKey> entries;
   for (const v1::EntryKey& entry : request.keys()) {
     ASSIGN_OR_RETURN(entries.emplace_back(), wire::CheckedKey(entry));
@@ -181,6 +182,7 @@ absl::Status SendStatistics(
     Resources& resources, const Caller& caller, const v1::GetStatisticsRequest& request,
     const std::function<absl::Status(const v1::GetStatisticsResponse&)>& send) {
   ASSIGN_OR_RETURN(const SessionKey session, CheckedSession(caller, request.session()));
+  RETURN_IF_ERROR(wire::CheckCount("keys", request.keys_size()));
   RETURN_IF_ERROR(resources.store.GetSession(session).status());
   for (const v1::EntryKey& given : request.keys()) {
     ASSIGN_OR_RETURN(const v1::EntryKey key, wire::CheckedKey(given));

@@ -107,9 +107,11 @@ absl::StatusOr<Snapshot> Snapshot::Take(Store& store, const Caller& caller,
   snapshot.session_ = std::move(key);
   snapshot.ragged_ = session.options().ragged();
   snapshot.calibration_ = DescribeCalibration(census);
-  for (v1::PinnedRevision pin : start.pinned()) {
-    ASSIGN_OR_RETURN(*pin.mutable_key(), wire::CheckedKey(pin.key()));
-    snapshot.pinned_.push_back(std::move(pin));
+  for (const v1::PinnedRevision& pin : start.pinned()) {
+    ASSIGN_OR_RETURN(const v1::EntryKey entry, wire::CheckedKey(pin.key()));
+    const auto [place, is_new] =
+        snapshot.pinned_.try_emplace({entry.role(), entry.layer()}, pin.revision());
+    if (place->second != pin.revision()) return Changed(entry);
   }
   return snapshot;
 }
@@ -122,12 +124,8 @@ absl::StatusOr<std::optional<Snapshot::Found>> Snapshot::Find(const std::string&
   v1::PinnedRevision& read = revisions_.emplace_back();
   *read.mutable_key() = key;
   read.set_revision(stored ? stored->entry.revision() : 0);
-  for (const v1::PinnedRevision& pin : pinned_) {
-    if (pin.key().layer() == layer && pin.key().role() == role &&
-        pin.revision() != read.revision()) {
-      return Changed(key);
-    }
-  }
+  const auto pin = pinned_.find({role, layer});
+  if (pin != pinned_.end() && pin->second != read.revision()) return Changed(key);
   if (!stored) return std::nullopt;
 
   Found found{.entry = std::move(stored->entry)};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -46,7 +47,7 @@ class Snapshot {
   std::optional<SessionKey> session_;
   bool ragged_ = false;
   v1::Calibration calibration_;
-  std::vector<v1::PinnedRevision> pinned_;
+  std::map<std::pair<int, std::string>, int64_t> pinned_;  // By role and layer.
   std::vector<v1::PinnedRevision> revisions_;
 };
 

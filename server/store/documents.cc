@@ -16,13 +16,21 @@ absl::Status PutDocument(SessionScope& scope, const char* table, const std::stri
 template <class Message>
 absl::StatusOr<Page<Message>> ListDocuments(Database& database, const SessionKey& key,
                                             const char* table, const PageRequest& page) {
-  return FromSession<Page<Message>>(database, key, Access::kRead, [&](SessionScope& scope) {
-    return MakePage<Message>(
-        scope.sql.Query(absl::StrCat("SELECT name, message FROM ", table,
-                                     " WHERE session = $1 AND name > $2 ORDER BY name LIMIT $3"),
-                        {scope.id, page.after, page.size + 1}),
-        page, [](const Row& row) { return ParseStored<Message>(row[1]); });
-  });
+  return FromSession<Page<Message>>(
+      database, key, Access::kRead, [&](SessionScope& scope) -> absl::StatusOr<Page<Message>> {
+        const auto select = [&](const char* columns, int64_t count) {
+          return scope.sql.Query(absl::StrCat("SELECT ", columns, " FROM ", table,
+                                              " WHERE session = $1 AND name > $2 ORDER BY name LIMIT $3"),
+                                 {scope.id, page.after, count});
+        };
+        // A page of the largest would not fit in memory, so their sizes come first.
+        ASSIGN_OR_RETURN(const auto sizes, select("CAST(length(message) AS BIGINT)", page.size));
+        PageRequest fitting{page.after, 0};
+        for (size_t bytes = 0; fitting.size < std::ssize(sizes) && bytes <= wire::kPageBytes;)
+          bytes += sizes[fitting.size++][0].integer;
+        return MakePage<Message>(select("name, message", fitting.size + 1), fitting,
+                                 [](const Row& row) { return ParseStored<Message>(row[1]); });
+      });
 }
 
 }  // namespace
@@ -37,7 +45,7 @@ absl::Status Store::SetUnits(const SessionKey& key, const std::vector<v1::Unit>&
     for (const v1::Unit& unit : units) {
       RETURN_IF_ERROR(PutDocument(scope, "units", unit.consumers(0).layer(), unit));
     }
-    return absl::OkStatus();
+    return scope.CheckRows("units", "units", wire::kMaxLayers);
   });
 }
 
@@ -50,7 +58,7 @@ absl::Status Store::PutReports(const SessionKey& key, const std::vector<v1::Laye
     for (const v1::LayerReport& report : reports) {
       RETURN_IF_ERROR(PutDocument(scope, "reports", report.name(), report));
     }
-    return absl::OkStatus();
+    return scope.CheckRows("reports", "quantized layers", wire::kMaxLayers);
   });
 }
 

@@ -37,11 +37,12 @@ absl::StatusOr<std::optional<Row>> FindEntry(SessionScope& scope, v1::EntryKey::
   return std::move(rows[0]);
 }
 
-absl::StatusOr<v1::Entry> ToEntry(SessionScope& scope, const Row& row) {
+absl::StatusOr<v1::Entry> ToEntry(SessionScope& scope, const Row& row, bool with_aliases = true) {
   v1::Entry entry;
   *entry.mutable_key() = KeyOf(row[0].bytes);
   entry.set_revision(row[2].integer);
   ASSIGN_OR_RETURN(*entry.mutable_header(), ParseStored<v1::StatisticsHeader>(row[3]));
+  if (!with_aliases) return entry;
   ASSIGN_OR_RETURN(const auto aliases,
                    scope.sql.Query("SELECT name FROM entry_names WHERE entry = $1 AND name <> $2 "
                                    "ORDER BY name",
@@ -81,6 +82,19 @@ absl::StatusOr<Registered> RegisterEntry(SessionScope& scope, const Registration
     return RegisterEntry(scope, wanted, /*holds_names=*/true);
   }
 
+  if (!unnamed.empty()) {
+    v1::Entry named;
+    if (existing) {
+      ASSIGN_OR_RETURN(named, ToEntry(scope, *existing));
+    }
+    named.clear_header();
+    named.mutable_aliases()->Add(unnamed.begin(), unnamed.end());
+    if (named.ByteSizeLong() > wire::kMaxRecordBytes) {
+      return Registered{Invalid("its aliases would take %d bytes, beyond the limit of %d; observe some apart",
+                                named.ByteSizeLong(), wire::kMaxRecordBytes)};
+    }
+  }
+
   const int64_t bytes = wire::StatisticsDataSize(wanted.spec);
   int64_t id = 0;
   if (existing) {
@@ -100,6 +114,7 @@ absl::StatusOr<Registered> RegisterEntry(SessionScope& scope, const Registration
     id = rows[0][0].integer;
     scope.grown[id] = bytes;
   }
+  scope.added_names |= !unnamed.empty();
   for (const std::string& layer : unnamed) {
     RETURN_IF_ERROR(
         scope.sql.Execute("INSERT INTO entry_names (session, name, entry) VALUES ($1, $2, $3)",
@@ -138,7 +153,12 @@ absl::Status MergeInto(SessionScope& scope, int64_t id,
   const int64_t next = revision != 0 ? revision + 1 : FirstRevision();
   const std::string data = wire::StatisticsData(merged);
   merged.spec.gram = has_gram;
-  const std::string header = wire::ToHeader(merged).SerializeAsString();
+  const v1::StatisticsHeader described = wire::ToHeader(merged);
+  if (described.row_counts_size() > wire::kMaxItems) {
+    return Invalid("a layer's channels would be in %d ranges with rows of their own, beyond the limit of %d; observe wider shards",
+                   described.row_counts_size(), wire::kMaxItems);
+  }
+  const std::string header = described.SerializeAsString();
   // Ranges that have settled need not be written again.
   if (data == rows[0][2].bytes) {
     return scope.sql.Execute("UPDATE entries SET revision = $1, header = $2 WHERE id = $3",
@@ -202,7 +222,7 @@ absl::StatusOr<std::optional<Store::StoredEntry>> Store::ReadEntry(const Session
                          FindEntry(scope, entry.role(), entry.layer()));
         if (!row || (*row)[2].integer == 0) return std::nullopt;
         StoredEntry stored;
-        ASSIGN_OR_RETURN(stored.entry, ToEntry(scope, *row));
+        ASSIGN_OR_RETURN(stored.entry, ToEntry(scope, *row, with_data));
         if (with_data) {
           ASSIGN_OR_RETURN(auto rows, scope.sql.Query("SELECT data FROM entries WHERE id = $1",
                                                       {(*row)[1].integer}));

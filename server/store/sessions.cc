@@ -117,6 +117,15 @@ absl::Status CheckSameOptions(const v1::Session& session, const v1::SessionOptio
 
 }  // namespace
 
+absl::Status SessionScope::CheckRows(const char* table, const char* what, int64_t limit) {
+  ASSIGN_OR_RETURN(const auto rows,
+                   sql.Query(absl::StrCat("SELECT COUNT(*) FROM ", table, " WHERE session = $1"), {id}));
+  if (rows[0][0].integer <= limit) return absl::OkStatus();
+  return Error(absl::StatusCode::kResourceExhausted,
+               "session %s would have %d %s, beyond the limit of %d; use another session",
+               Quote(session.name()), rows[0][0].integer, what, limit);
+}
+
 absl::Status InSession(Database& database, const SessionKey& key, Access access,
                        absl::FunctionRef<absl::Status(SessionScope&)> body, LockMode mode) {
   bool must_write = false;
@@ -128,6 +137,8 @@ absl::Status InSession(Database& database, const SessionKey& key, Access access,
     RETURN_IF_ERROR(Renew(sql, live));
     SessionScope scope{sql, live.id, std::move(live.session)};
     RETURN_IF_ERROR(body(scope));
+    if (scope.added_names)
+      RETURN_IF_ERROR(scope.CheckRows("entry_names", "observed layers", wire::kMaxLayers));
     if (scope.grown.empty()) return absl::OkStatus();
     for (const auto& [id, bytes] : scope.grown) {
       RETURN_IF_ERROR(
@@ -160,7 +171,7 @@ absl::StatusOr<Store::Created> Store::CreateSession(const Tenant& tenant, const 
   v1::SessionOptions full;
   full.set_ragged(options.ragged());
   full.set_expected_writers(options.expected_writers());
-  *full.mutable_ttl() = options.has_ttl() ? options.ttl() : wire::ToProto(kDefaultTtl);
+  *full.mutable_ttl() = wire::ToProto(options.has_ttl() ? wire::FromProto(options.ttl()) : kDefaultTtl);
   Created created;
   RETURN_IF_ERROR(database_->Transact(Access::kWrite, [&](Transaction& sql) {
     RETURN_IF_ERROR(LockSession(sql, key, LockMode::kExclusive));
@@ -176,7 +187,7 @@ absl::StatusOr<Store::Created> Store::CreateSession(const Tenant& tenant, const 
     ASSIGN_OR_RETURN(const LiveSession live, FindSession(sql, key));
     created = {live.session, live.session.incarnation() == incarnation};
     if (!created.is_new) return CheckSameOptions(live.session, options);
-    return CheckQuota(sql, tenant, tenant.max_sessions, "sessions",
+    return CheckQuota(sql, tenant, tenant.max_sessions.value_or(wire::kMaxSessions), "sessions",
                       "SELECT COUNT(*) FROM sessions WHERE tenant = $1 AND expires > $2");
   }));
   return created;

@@ -123,6 +123,7 @@ class Store {
     std::string data;  // As the protocol lays it out. Empty unless asked for.
   };
   // Finds the entry by its own name or an alias. One with no rows yet is not found.
+  // Its aliases come only with its data.
   absl::StatusOr<std::optional<StoredEntry>> ReadEntry(const SessionKey& key,
                                                        const v1::EntryKey& entry, bool with_data);
   absl::StatusOr<Page<v1::Entry>> ListEntries(const SessionKey& key, const PageRequest& page);

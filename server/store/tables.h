@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/status.h"
+#include "proto/limits.h"
 #include "server/store/store.h"
 
 namespace quantd::server {
@@ -16,9 +17,12 @@ struct SessionScope {
   // The new sizes of entries that were added or widened, by id. They are stored last,
   // so that rows are locked in order, and are then checked against the quota.
   std::map<int64_t, int64_t> grown = {};
+  bool added_names = false;  // To `entry_names`, which is then checked against its limit.
 
   // Takes the lock on some part of the session.
   absl::Status Lock(const std::string& part) { return sql.Lock(std::to_string(id) + ":" + part); }
+  // ResourceExhausted if the session has more than `limit` rows in `table`, which are `what`.
+  absl::Status CheckRows(const char* table, const char* what, int64_t limit);
 };
 
 // Runs `body` in a transaction on the session, and renews its TTL. A writer
@@ -60,12 +64,11 @@ template <class T>
 absl::StatusOr<Page<T>> MakePage(const absl::StatusOr<std::vector<Row>>& rows,
                                  const PageRequest& request,
                                  absl::FunctionRef<absl::StatusOr<T>(const Row&)> convert) {
-  constexpr size_t kMaxPageBytes = 2 << 20;
   RETURN_IF_ERROR(rows.status());
   Page<T> page;
   size_t bytes = 0;
   for (const Row& row : *rows) {
-    if (std::ssize(page.items) == request.size || bytes > kMaxPageBytes) {
+    if (std::ssize(page.items) == request.size || bytes > wire::kPageBytes) {
       page.next = (*rows)[page.items.size() - 1][0].bytes;
       break;
     }

@@ -73,25 +73,35 @@ absl::Status CheckNotAbandoned(const WriterStatus& status) {
                  Quote(status.name()), status.committed());
 }
 
+// Every Quantize call takes one, so it fetches no row for a writer that has finished well.
 absl::StatusOr<WriterCensus> TakeCensus(SessionScope& scope) {
-  ASSIGN_OR_RETURN(const auto rows,
-                   scope.sql.Query("SELECT name, state, rejected FROM writers WHERE session = $1 "
-                                   "ORDER BY name",
-                                   {scope.id}));
-  WriterCensus census{.expected = scope.session.options().expected_writers(),
-                      .writers = std::ssize(rows)};
-  const auto note = [](const Row& row, int64_t& count, std::vector<std::string>& names) {
-    ++count;
-    if (names.size() < WriterCensus::kMaxNames) names.push_back(row[0].bytes);
+  const auto first_names = [&](const std::string& condition) -> absl::StatusOr<std::vector<std::string>> {
+    ASSIGN_OR_RETURN(const auto rows,
+                     scope.sql.Query(absl::StrCat("SELECT name FROM writers WHERE session = $1 AND ",
+                                                  condition, " ORDER BY name LIMIT $2"),
+                                     {scope.id, int64_t{WriterCensus::kMaxNames}}));
+    std::vector<std::string> names;
+    for (const Row& row : rows) names.push_back(row[0].bytes);
+    return names;
   };
-  for (const Row& row : rows) {
-    if (row[1].integer == WriterStatus::STATE_OPEN) note(row, census.open, census.open_names);
-    if (row[1].integer == WriterStatus::STATE_ABANDONED) {
-      note(row, census.abandoned, census.abandoned_names);
-    }
+  ASSIGN_OR_RETURN(const auto states,
+                   scope.sql.Query("SELECT state, COUNT(*), CAST(SUM(rejected) AS BIGINT) FROM writers "
+                                   "WHERE session = $1 GROUP BY state",
+                                   {scope.id}));
+  WriterCensus census{.expected = scope.session.options().expected_writers()};
+  for (const Row& row : states) {
+    census.writers += row[1].integer;
     census.rejected_batches += row[2].integer;
-    if (row[2].integer == 0 || census.rejections.size() == WriterCensus::kMaxNames) continue;
-    ASSIGN_OR_RETURN(const WriterRecord record, LoadWriter(scope, row[0].bytes));
+    if (row[0].integer == WriterStatus::STATE_FINISHED) continue;
+    const bool open = row[0].integer == WriterStatus::STATE_OPEN;
+    (open ? census.open : census.abandoned) = row[1].integer;
+    ASSIGN_OR_RETURN((open ? census.open_names : census.abandoned_names),
+                     first_names(absl::StrCat("state = ", row[0].integer)));
+  }
+  if (census.rejected_batches == 0) return census;
+  ASSIGN_OR_RETURN(const auto rejecting, first_names("rejected > 0"));
+  for (const std::string& name : rejecting) {
+    ASSIGN_OR_RETURN(const WriterRecord record, LoadWriter(scope, name));
     if (record.status.rejections_size() > 0)
       census.rejections.push_back(record.status.rejections(0));
   }
@@ -139,12 +149,13 @@ absl::StatusOr<WriterStatus> Store::OpenWriter(const SessionKey& key, const std:
         WriterStatus& status = record.status;
         RETURN_IF_ERROR(CheckNotAbandoned(status));
         if (resume && record.instance != instance) return Displaced(writer);
-        if (status.state() == WriterStatus::STATE_UNSPECIFIED) {
-          status.set_state(WriterStatus::STATE_OPEN);
-        }
+        const bool is_new = status.state() == WriterStatus::STATE_UNSPECIFIED;
+        if (is_new) status.set_state(WriterStatus::STATE_OPEN);
         status.set_epoch(status.epoch() + 1);
         record.instance = instance;
-        return SaveWriter(scope, record);
+        RETURN_IF_ERROR(SaveWriter(scope, record).status());
+        if (is_new) RETURN_IF_ERROR(scope.CheckRows("writers", "writers", wire::kMaxWriters));
+        return status;
       });
 }
 

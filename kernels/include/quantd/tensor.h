@@ -20,8 +20,6 @@ using Shape = std::vector<int64_t>;
 using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
 
-inline constexpr int kMaxRank = 8;
-
 // The safetensors name of a type, such as "BF16", and its inverse.
 const char* DTypeName(DType dtype);
 std::optional<DType> ParseDType(absl::string_view name);
@@ -32,7 +30,7 @@ std::string ShapeString(std::span<const int64_t> shape);
 // The product of a shape that `ByteSize` accepts.
 int64_t ElementCount(std::span<const int64_t> shape);
 
-// InvalidArgument for a negative size, an unknown type, more than 2^56
+// InvalidArgument for a negative size, an unknown type, more than 64 axes or 2^56
 // elements, or elements that do not fill whole bytes.
 absl::StatusOr<int64_t> ByteSize(DType dtype, std::span<const int64_t> shape);
 

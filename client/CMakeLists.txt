@@ -22,7 +22,7 @@ install(DIRECTORY include/ TYPE INCLUDE)
 quantd_program(quantctl cli/commands.cc cli/main.cc cli/progress_bar.cc cli/session_commands.cc)
 target_link_libraries(quantctl PRIVATE quantd_client quantd_server quantd_gpu CLI11::CLI11 PkgConfig::RE2
                                        nlohmann_json::nlohmann_json)
-install(TARGETS quantctl)
+install(TARGETS quantctl COMPONENT programs)
 
 if(QUANTD_PYTHON OR SKBUILD)
   add_subdirectory(python)

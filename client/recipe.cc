@@ -95,7 +95,8 @@ std::vector<Preset> BuildPresets() {
   return presets;
 }
 
-absl::Status LoadMessage(const std::string& path, google::protobuf::Message& message, formats::JsonLimits limits = {}) {
+absl::Status LoadMessage(const std::string& path, google::protobuf::Message& message,
+                         formats::JsonLimits limits = {}) {
   ASSIGN_OR_RETURN(const nlohmann::json json, formats::ReadJsonFile(path, limits));
   return Within(Quote(path), formats::ToMessage(json, message));
 }
@@ -108,7 +109,8 @@ const std::vector<Preset>& Presets() {
 }
 
 absl::StatusOr<v1::Recipe> ParseRecipe(const std::string& json) {
-  ASSIGN_OR_RETURN(const nlohmann::json parsed, formats::ParseJson(json, /*comments=*/true, kRecipeLimits));
+  ASSIGN_OR_RETURN(const nlohmann::json parsed,
+                   formats::ParseJson(json, /*comments=*/true, kRecipeLimits));
   v1::Recipe recipe;
   RETURN_IF_ERROR(formats::ToMessage(parsed, recipe));
   return recipe;

@@ -16,7 +16,8 @@ constexpr absl::Duration kCloseTimeout = absl::Seconds(5);
 constexpr int64_t kMaxHeaderBytes = wire::kMaxMessageBytes / 2;
 constexpr int64_t kItemBytes = 160;
 
-absl::StatusOr<v1::Batch::Part> StartPart(const std::string& layer, const BatchOptions& options, const Shape& block_shape) {
+absl::StatusOr<v1::Batch::Part> StartPart(const std::string& layer, const BatchOptions& options,
+                                          const Shape& block_shape) {
   RETURN_IF_ERROR(wire::CheckName("layer", layer));
   v1::Batch::Part part;
   *part.mutable_key() = wire::MakeKey(layer, options.role.value_or(wire::UsualRole(block_shape)));
@@ -74,9 +75,10 @@ absl::Status Writer::Impl::Observe(const std::string& layer, const TensorSource&
   // What is in memory anyway is best reduced in long runs.
   const int64_t slab = kernels::kSlabElements * (in_memory.empty() ? 1 : 256);
   const bool gram = options.role == v1::EntryKey::ROLE_GRAM;
-  ASSIGN_OR_RETURN(const auto observer,
-                   Within(wire::KeyLabel(part.key()),
-                          kernels::Observer::Create(batch.dtype, batch.shape, options.observer, gram, slab)));
+  ASSIGN_OR_RETURN(
+      const auto observer,
+      Within(wire::KeyLabel(part.key()),
+             kernels::Observer::Create(batch.dtype, batch.shape, options.observer, gram, slab)));
   ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(batch.dtype, batch.shape));
   return Number(
       [&]() -> absl::Status {

@@ -42,13 +42,13 @@ services:
     environment:
       QUANTD_TLS_CERT: /run/secrets/tls.crt
       QUANTD_TLS_KEY: /run/secrets/tls.key
-      QUANTD_TENANTS: /run/secrets/tokens.json
+      QUANTD_TENANTS: /run/secrets/tenants.json
       # A service file, because libpq ignores a password file that more than its owner can read.
       QUANTD_STORE: postgresql:///?service=quantd
       PGSERVICEFILE: /run/secrets/pg_service.conf
       QUANTD_DRAIN_DELAY: 3s
       QUANTD_DRAIN_TIMEOUT: 60s
-    secrets: [tls.crt, tls.key, tokens.json, pg_service.conf]
+    secrets: [tls.crt, tls.key, tenants.json, pg_service.conf]
     networks: [inside]
     healthcheck:
       # The image has no HTTP client.
@@ -99,6 +99,6 @@ secrets:
   ca.crt: {file: "${SECRETS:-./secrets}/ca.crt"}
   tls.crt: {file: "${SECRETS:-./secrets}/tls.crt"}
   tls.key: {file: "${SECRETS:-./secrets}/tls.key"}
-  tokens.json: {file: "${SECRETS:-./secrets}/tokens.json"}
+  tenants.json: {file: "${SECRETS:-./secrets}/tenants.json"}
   pg_service.conf: {file: "${SECRETS:-./secrets}/pg_service.conf"}
   postgres-password: {file: "${SECRETS:-./secrets}/postgres-password"}

@@ -19,7 +19,8 @@ install(DIRECTORY include/ TYPE INCLUDE)
 # Highway includes these once for each target. They load from unaligned
 # addresses on purpose, and are unusably slow unless optimised.
 set_source_files_properties(${simd_sources} PROPERTIES
-  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-fno-sanitize=alignment")
+  SKIP_UNITY_BUILD_INCLUSION ON
+  COMPILE_OPTIONS "-O2;-fno-sanitize=alignment;$<$<BOOL:${QUANTD_FUZZ}>:-fno-sanitize=undefined,fuzzer-no-link>")
 if(QUANTD_SANITIZE STREQUAL "thread")
   set_source_files_properties(cpu/thread_pool.cc PROPERTIES
     SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-fno-sanitize=thread;-DQUANTD_TSAN")

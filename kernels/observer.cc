@@ -37,7 +37,8 @@ absl::StatusOr<Observer> Observer::Create(DType dtype, Shape shape, const Observ
   }
   if (shape.empty()) shape = {1};
   const int rank = static_cast<int>(shape.size());
-  if (rank > kMaxRank) return Invalid("the batch has %d axes; reshape it to at most %d", rank, kMaxRank);
+  if (rank > kMaxRank)
+    return Invalid("the batch has %d axes; reshape it to at most %d", rank, kMaxRank);
   if (options.channel_axis < -rank || options.channel_axis >= rank) {
     return Invalid("channel axis %d is not in shape %s; choose one from %d to %d",
                    options.channel_axis, ShapeString(shape), -rank, rank - 1);

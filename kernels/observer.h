@@ -16,10 +16,10 @@ class Observer {
   // Returns the batch's next `size` bytes, which stay valid until it is called again.
   using NextBytes = absl::FunctionRef<absl::StatusOr<Bytes>(int64_t size)>;
 
-  // With `gram`, it also keeps X^T X. `slab_elements` is a wish: a slab holds at least one index of the first axis.
+  // With `gram`, it also keeps X^T X. `slab_elements` is a wish: a slab holds at least one index of
+  // the first axis.
   static absl::StatusOr<Observer> Create(DType dtype, Shape shape, const ObserverOptions& options,
-                                         bool gram = false,
-                                         int64_t slab_elements = kSlabElements);
+                                         bool gram = false, int64_t slab_elements = kSlabElements);
 
   // An empty batch changes nothing. It has no spec, and must not be run.
   bool empty() const { return !slabs_.has_value(); }

@@ -20,7 +20,7 @@ add_custom_command(
 add_custom_target(quantd_generate DEPENDS ${headers})
 # Generated files share static names, and are not ours to warn about.
 set_source_files_properties(${sources} PROPERTIES
-  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-w;-O1")
+  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-w;-O1;$<$<BOOL:${QUANTD_FUZZ}>:-fno-sanitize=undefined,fuzzer-no-link>")
 
 quantd_library(quantd_proto chunk_reader.cc security.cc statistics.cc units.cc wire.cc
   ${sources} ${headers})

@@ -18,4 +18,4 @@ target_link_libraries(quantd_server
 
 quantd_program(quantd http.cc main.cc)
 target_link_libraries(quantd PRIVATE quantd_server quantd_gpu CLI11::CLI11 httplib::httplib)
-install(TARGETS quantd)
+install(TARGETS quantd COMPONENT programs)

@@ -40,7 +40,8 @@ absl::Status CheckListening(const ServerOptions& options) {
   if (options.insecure || wire::IsLocal(address) || (encrypts && authenticates))
     return absl::OkStatus();
   return Invalid(
-      "listening on %s would let other machines in %s; give --tls-cert and --tls-key with --tenants "
+      "listening on %s would let other machines in %s; give --tls-cert and --tls-key with "
+      "--tenants "
       "or --tls-client-ca, or pass --insecure if the network is trusted",
       Quote(address), encrypts ? "without credentials" : "unencrypted");
 }

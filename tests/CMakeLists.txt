@@ -56,6 +56,9 @@ set_tests_properties(${unit_tests} PROPERTIES LABELS unit)
 add_custom_target(unit_tests DEPENDS ${unit_tests})
 
 add_subdirectory(cuda)
+if(QUANTD_FUZZ)
+  add_subdirectory(fuzz)
+endif()
 
 add_library(kernel_calls MODULE bench/kernel_calls.cc)
 quantd_settings(kernel_calls)

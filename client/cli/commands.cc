@@ -69,9 +69,11 @@ absl::StatusOr<std::vector<NamedBatch>> BatchesOf(const Model& file,
     const std::string layer =
         command.layer.value_or(std::string(weights ? absl::StripSuffix(name, ".weight") : name));
     RETURN_IF_ERROR(wire::CheckName("layer", layer));
-    RETURN_IF_ERROR(Within(
-        LayerLabel(layer) + (layer != name ? ", tensor " + Quote(name) : ""),
-        kernels::Observer::Create(tensor.dtype, tensor.shape, command.batch.observer, command.batch.role == v1::EntryKey::ROLE_GRAM).status()));
+    RETURN_IF_ERROR(
+        Within(LayerLabel(layer) + (layer != name ? ", tensor " + Quote(name) : ""),
+               kernels::Observer::Create(tensor.dtype, tensor.shape, command.batch.observer,
+                                         command.batch.role == v1::EntryKey::ROLE_GRAM)
+                   .status()));
     batches.push_back({layer, &tensor, ByteSize(tensor.dtype, tensor.shape).value_or(0)});
   }
   if (!batches.empty()) return batches;
@@ -108,7 +110,9 @@ absl::StatusOr<Client> Service::Connect(bool sessions) {
 }
 
 absl::Status RunObserve(Service& service, ObserveCommand command) {
-  ASSIGN_OR_RETURN(command.batch.role, command.role.empty() ? wire::UsualRole(command.batch.observer.block_shape) : wire::RoleNamed(command.role));
+  ASSIGN_OR_RETURN(command.batch.role, command.role.empty()
+                                           ? wire::UsualRole(command.batch.observer.block_shape)
+                                           : wire::RoleNamed(command.role));
   command.writer.tolerate_rejections = true;
   RETURN_IF_ERROR(wire::CheckName("session", command.session));
   ASSIGN_OR_RETURN(const Model file, OpenModel(command.file));

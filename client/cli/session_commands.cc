@@ -4,11 +4,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
-#include "client/report/table.h"
 #include "client/formats/json.h"
+#include "client/report/table.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
 #include "proto/statistics.h"
+#include "quantd/report.h"
 
 namespace quantd::cli {
 namespace {

@@ -38,7 +38,8 @@ const std::string& NumberMark() {
 }
 
 std::string WithNumbersMarked(const std::string& text) {
-  static const LazyRE2 kToken = {R"((?s)("(?:[^"\\]|\\.)*"|//[^\n]*|/\*.*?\*/|-?Infinity|NaN|[^"/IN-]+|.))", RE2::Latin1};
+  static const LazyRE2 kToken = {
+      R"((?s)("(?:[^"\\]|\\.)*"|//[^\n]*|/\*.*?\*/|-?Infinity|NaN|[^"/IN-]+|.))", RE2::Latin1};
   std::string marked, token;
   for (re2::StringPiece rest = text; RE2::Consume(&rest, *kToken, &token);) {
     const bool special = token == "NaN" || token == "Infinity" || token == "-Infinity";
@@ -50,7 +51,8 @@ std::string WithNumbersMarked(const std::string& text) {
 constexpr JsonLimits kConfigLimits = {.bytes = 16 << 20};
 
 absl::StatusOr<nlohmann::json> ParseConfig(const std::string& text) {
-  ASSIGN_OR_RETURN(nlohmann::json config, ParseJson(WithNumbersMarked(text), /*comments=*/true, kConfigLimits));
+  ASSIGN_OR_RETURN(nlohmann::json config,
+                   ParseJson(WithNumbersMarked(text), /*comments=*/true, kConfigLimits));
   if (!config.is_object()) return Invalid("it is not a model's configuration; restore it");
   const auto is_quantized = [](const nlohmann::json& part) {
     return part.contains(kQuantizationKey) && !part[kQuantizationKey].is_null();
@@ -95,7 +97,8 @@ absl::StatusOr<std::set<std::string>> NamesIn(const fs::path& folder) {
 absl::StatusOr<Assets> Assets::Read(const std::string& folder) {
   ASSIGN_OR_RETURN(const std::set<std::string> names, NamesIn(folder));
   const auto config = std::ranges::find_if(names, [&](const std::string& name) {
-    return names.contains(kConfigName) ? name == kConfigName : absl::EqualsIgnoreCase(name, kConfigName);
+    return names.contains(kConfigName) ? name == kConfigName
+                                       : absl::EqualsIgnoreCase(name, kConfigName);
   });
   if (config == names.end()) {
     return Invalid(
@@ -110,7 +113,8 @@ absl::StatusOr<Assets> Assets::Read(const std::string& folder) {
   ASSIGN_OR_RETURN(assets.config_, Within(Quote(path), ParseConfig(text)));
   std::error_code error;
   for (const std::string& name : names) {
-    if (name == *config || !IsAsset(name) || fs::is_directory(assets.folder_ / name, error)) continue;
+    if (name == *config || !IsAsset(name) || fs::is_directory(assets.folder_ / name, error))
+      continue;
     RETURN_IF_ERROR(CheckDownloaded((assets.folder_ / name).string()));
     assets.others_.insert(name);
   }
@@ -122,7 +126,8 @@ bool Assets::Contains(const std::string& name) const {
 }
 
 absl::Status Assets::Write(const OutputFolder& output, const nlohmann::json& quantization) const {
-  for (const std::string& name : others_) RETURN_IF_ERROR(CopyFile((folder_ / name).string(), output / name));
+  for (const std::string& name : others_)
+    RETURN_IF_ERROR(CopyFile((folder_ / name).string(), output / name));
   nlohmann::json config = config_;
   config[kQuantizationKey] = quantization;
   std::string text = config.dump(2) + "\n";

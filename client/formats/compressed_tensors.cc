@@ -117,9 +117,7 @@ class CompressedTensorsSink final : public ModelSink {
     };
     const bool ours = std::ranges::any_of(names, is_our_shard);
     for (const std::string& name : names) {
-      if (ours && (is_our_shard(name) || name == kIndexName ||
-                   assets_.Contains(name)))
-        continue;
+      if (ours && (is_our_shard(name) || name == kIndexName || assets_.Contains(name))) continue;
       return Invalid(
           "the folder %s holds %s, which writing would remove; name a new or empty folder",
           Quote(path_.string()), Quote(name));

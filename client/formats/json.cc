@@ -58,13 +58,15 @@ class JsonChecker final : public nlohmann::json_sax<json> {
  private:
   bool Count() {
     if (++values_ > max_values_)
-      status_ = Invalid("it holds more than %d values; check that it is the right file", max_values_);
+      status_ =
+          Invalid("it holds more than %d values; check that it is the right file", max_values_);
     return status_.ok();
   }
   bool Enter() {
     keys_.emplace_back();
     if (keys_.size() > kMaxJsonDepth)
-      status_ = Invalid("it nests deeper than %d levels; check that it is the right file", kMaxJsonDepth);
+      status_ =
+          Invalid("it nests deeper than %d levels; check that it is the right file", kMaxJsonDepth);
     return Count();
   }
   bool Leave() {
@@ -201,7 +203,8 @@ void IntegersAsNumbers(nlohmann::ordered_json& json, const Descriptor& type) {
 
 absl::StatusOr<json> ParseJson(const std::string& text, bool comments, JsonLimits limits) {
   if (std::ssize(text) > limits.bytes)
-    return Invalid("it is larger than %s; check that it is the right text", ByteString(limits.bytes));
+    return Invalid("it is larger than %s; check that it is the right text",
+                   ByteString(limits.bytes));
   // The parser would take it for the end.
   if (const size_t nul = text.find('\0'); nul != std::string::npos) {
     return Invalid("it is not valid JSON: byte %d is NUL", nul);

@@ -17,7 +17,8 @@ struct JsonLimits {
 };
 
 // InvalidArgument for bad syntax (with the line), a repeated key, deep nesting, or size.
-absl::StatusOr<nlohmann::json> ParseJson(const std::string& text, bool comments, JsonLimits limits = {});
+absl::StatusOr<nlohmann::json> ParseJson(const std::string& text, bool comments,
+                                         JsonLimits limits = {});
 // Allows comments, and names the file in errors.
 absl::StatusOr<nlohmann::json> ReadJsonFile(const std::string& path, JsonLimits limits = {});
 

@@ -37,8 +37,9 @@ absl::StatusOr<std::string> ReadHeaderText(const InputFile& file) {
   if (length >= kImplausibleHeader || (start[kLengthBytes] != '{' && start[kLengthBytes] != ' '))
     return NameImpostor(start);
   if (length > kMaxSafetensorsHeader) {
-    return Invalid("its header takes %d bytes, beyond the %d that safetensors allows; write it in shards",
-                   length, kMaxSafetensorsHeader);
+    return Invalid(
+        "its header takes %d bytes, beyond the %d that safetensors allows; write it in shards",
+        length, kMaxSafetensorsHeader);
   }
   if (static_cast<int64_t>(length) > file.size() - kLengthBytes) {
     return Invalid("it is cut off: its header takes %d bytes, but it has %d; download it again",

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "kernels/text.h"
 #include "proto/units.h"
+#include "proto/wire.h"
 #include "server/methods/options.h"
 
 namespace quantd::server {

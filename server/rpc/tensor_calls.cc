@@ -116,8 +116,9 @@ absl::Status ExchangeTensors(const Duplex<Request, Response>& stream, const Plan
 // The client could not read it, and gRPC's own error would not say why.
 absl::Status CheckReplySize(const google::protobuf::Message& reply) {
   if (reply.ByteSizeLong() <= wire::kMaxMessageBytes) return absl::OkStatus();
-  return Invalid("the reply would take %d bytes, beyond the limit of %d; put fewer layers in a unit",
-                 reply.ByteSizeLong(), wire::kMaxMessageBytes);
+  return Invalid(
+      "the reply would take %d bytes, beyond the limit of %d; put fewer layers in a unit",
+      reply.ByteSizeLong(), wire::kMaxMessageBytes);
 }
 
 // Admits the call and, unless it is a dry run, runs its job. `admitted` is the

@@ -53,8 +53,8 @@ absl::StatusOr<Ingest::Part> Ingest::Part::Check(const v1::Batch& batch,
     const Shape shape = wire::ToShape(given.raw().shape());
     ASSIGN_OR_RETURN(
         part.observer,
-        Within(label, kernels::Observer::Create(
-                          dtype, shape, wire::OptionsOf(given.raw()), part.entry.key.role() == v1::EntryKey::ROLE_GRAM)));
+        Within(label, kernels::Observer::Create(dtype, shape, wire::OptionsOf(given.raw()),
+                                                part.entry.key.role() == v1::EntryKey::ROLE_GRAM)));
     ASSIGN_OR_RETURN(part.data_bytes, ByteSize(dtype, shape));
     part.entry.spec = part.observer->spec();
   } else if (given.has_reduced()) {

@@ -19,9 +19,10 @@ absl::StatusOr<Page<Message>> ListDocuments(Database& database, const SessionKey
   return FromSession<Page<Message>>(
       database, key, Access::kRead, [&](SessionScope& scope) -> absl::StatusOr<Page<Message>> {
         const auto select = [&](const char* columns, int64_t count) {
-          return scope.sql.Query(absl::StrCat("SELECT ", columns, " FROM ", table,
-                                              " WHERE session = $1 AND name > $2 ORDER BY name LIMIT $3"),
-                                 {scope.id, page.after, count});
+          return scope.sql.Query(
+              absl::StrCat("SELECT ", columns, " FROM ", table,
+                           " WHERE session = $1 AND name > $2 ORDER BY name LIMIT $3"),
+              {scope.id, page.after, count});
         };
         // A page of the largest would not fit in memory, so their sizes come first.
         ASSIGN_OR_RETURN(const auto sizes, select("CAST(length(message) AS BIGINT)", page.size));

@@ -90,8 +90,9 @@ absl::StatusOr<Registered> RegisterEntry(SessionScope& scope, const Registration
     named.clear_header();
     named.mutable_aliases()->Add(unnamed.begin(), unnamed.end());
     if (named.ByteSizeLong() > wire::kMaxRecordBytes) {
-      return Registered{Invalid("its aliases would take %d bytes, beyond the limit of %d; observe some apart",
-                                named.ByteSizeLong(), wire::kMaxRecordBytes)};
+      return Registered{
+          Invalid("its aliases would take %d bytes, beyond the limit of %d; observe some apart",
+                  named.ByteSizeLong(), wire::kMaxRecordBytes)};
     }
   }
 
@@ -155,8 +156,10 @@ absl::Status MergeInto(SessionScope& scope, int64_t id,
   merged.spec.gram = has_gram;
   const v1::StatisticsHeader described = wire::ToHeader(merged);
   if (described.row_counts_size() > wire::kMaxItems) {
-    return Invalid("a layer's channels would be in %d ranges with rows of their own, beyond the limit of %d; observe wider shards",
-                   described.row_counts_size(), wire::kMaxItems);
+    return Invalid(
+        "a layer's channels would be in %d ranges with rows of their own, beyond the limit of %d; "
+        "observe wider shards",
+        described.row_counts_size(), wire::kMaxItems);
   }
   const std::string header = described.SerializeAsString();
   // Ranges that have settled need not be written again.

@@ -118,8 +118,9 @@ absl::Status CheckSameOptions(const v1::Session& session, const v1::SessionOptio
 }  // namespace
 
 absl::Status SessionScope::CheckRows(const char* table, const char* what, int64_t limit) {
-  ASSIGN_OR_RETURN(const auto rows,
-                   sql.Query(absl::StrCat("SELECT COUNT(*) FROM ", table, " WHERE session = $1"), {id}));
+  ASSIGN_OR_RETURN(
+      const auto rows,
+      sql.Query(absl::StrCat("SELECT COUNT(*) FROM ", table, " WHERE session = $1"), {id}));
   if (rows[0][0].integer <= limit) return absl::OkStatus();
   return Error(absl::StatusCode::kResourceExhausted,
                "session %s would have %d %s, beyond the limit of %d; use another session",
@@ -171,7 +172,8 @@ absl::StatusOr<Store::Created> Store::CreateSession(const Tenant& tenant, const 
   v1::SessionOptions full;
   full.set_ragged(options.ragged());
   full.set_expected_writers(options.expected_writers());
-  *full.mutable_ttl() = wire::ToProto(options.has_ttl() ? wire::FromProto(options.ttl()) : kDefaultTtl);
+  *full.mutable_ttl() =
+      wire::ToProto(options.has_ttl() ? wire::FromProto(options.ttl()) : kDefaultTtl);
   Created created;
   RETURN_IF_ERROR(database_->Transact(Access::kWrite, [&](Transaction& sql) {
     RETURN_IF_ERROR(LockSession(sql, key, LockMode::kExclusive));

@@ -129,8 +129,7 @@ class Store {
   absl::StatusOr<Page<v1::Entry>> ListEntries(const SessionKey& key, const PageRequest& page);
   absl::Status DeleteEntries(const SessionKey& key, const std::vector<v1::EntryKey>& entries);
 
-  absl::Status SetUnits(const SessionKey& key, const std::vector<v1::Unit>& units,
-                        bool append);
+  absl::Status SetUnits(const SessionKey& key, const std::vector<v1::Unit>& units, bool append);
   absl::StatusOr<Page<v1::Unit>> ListUnits(const SessionKey& key, const PageRequest& page);
   absl::Status PutReports(const SessionKey& key, const std::vector<v1::LayerReport>& reports);
   absl::StatusOr<Page<v1::LayerReport>> ListReports(const SessionKey& key, const PageRequest& page);

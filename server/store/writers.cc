@@ -75,19 +75,22 @@ absl::Status CheckNotAbandoned(const WriterStatus& status) {
 
 // Every Quantize call takes one, so it fetches no row for a writer that has finished well.
 absl::StatusOr<WriterCensus> TakeCensus(SessionScope& scope) {
-  const auto first_names = [&](const std::string& condition) -> absl::StatusOr<std::vector<std::string>> {
-    ASSIGN_OR_RETURN(const auto rows,
-                     scope.sql.Query(absl::StrCat("SELECT name FROM writers WHERE session = $1 AND ",
-                                                  condition, " ORDER BY name LIMIT $2"),
-                                     {scope.id, int64_t{WriterCensus::kMaxNames}}));
+  const auto first_names =
+      [&](const std::string& condition) -> absl::StatusOr<std::vector<std::string>> {
+    ASSIGN_OR_RETURN(
+        const auto rows,
+        scope.sql.Query(absl::StrCat("SELECT name FROM writers WHERE session = $1 AND ", condition,
+                                     " ORDER BY name LIMIT $2"),
+                        {scope.id, int64_t{WriterCensus::kMaxNames}}));
     std::vector<std::string> names;
     for (const Row& row : rows) names.push_back(row[0].bytes);
     return names;
   };
-  ASSIGN_OR_RETURN(const auto states,
-                   scope.sql.Query("SELECT state, COUNT(*), CAST(SUM(rejected) AS BIGINT) FROM writers "
-                                   "WHERE session = $1 GROUP BY state",
-                                   {scope.id}));
+  ASSIGN_OR_RETURN(
+      const auto states,
+      scope.sql.Query("SELECT state, COUNT(*), CAST(SUM(rejected) AS BIGINT) FROM writers "
+                      "WHERE session = $1 GROUP BY state",
+                      {scope.id}));
   WriterCensus census{.expected = scope.session.options().expected_writers()};
   for (const Row& row : states) {
     census.writers += row[1].integer;

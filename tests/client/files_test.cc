@@ -74,8 +74,7 @@ TEST_F(SinkTest, AFailedRunLeavesTheTargetAsItWas) {
   const std::string target = folder.Write("out.safetensors", OneByte("old", 7));
   const Tensors model = {{"a.weight", Gaussian({2, 2}, 1)}, {"b.weight", Floats({1, 1}, {NAN})}};
   EXPECT_FALSE(
-      client_->Quantize(ModelOf(model), Must(LoadRecipe("int8")), *Must(NewRawSink(target)))
-          .ok());
+      client_->Quantize(ModelOf(model), Must(LoadRecipe("int8")), *Must(NewRawSink(target))).ok());
   EXPECT_THAT(folder.Names(), ElementsAre("out.safetensors"));
   EXPECT_TRUE(Must(OpenModel(target)).tensors.contains("old"));
 }

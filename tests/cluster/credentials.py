@@ -14,7 +14,7 @@ class Credentials:
         self.wrong_token = secrets.token_hex(16)
         self.database_password = secrets.token_hex(16)
 
-        self.tokens_file = folder / "tokens.json"
+        self.tokens_file = folder / "tenants.json"
         tenants = [{"name": name, "tokens": [token]} for name, token in self.tokens.items()]
         self.tokens_file.write_text(json.dumps({"tenants": tenants}))
         self.token_file = folder / "token"

@@ -17,7 +17,7 @@ def replica(host):
     environment = {
         "QUANTD_TLS_CERT": f"{host.secrets}/tls.crt",
         "QUANTD_TLS_KEY": f"{host.secrets}/tls.key",
-        "QUANTD_TENANTS": f"{host.secrets}/tokens.json",
+        "QUANTD_TENANTS": f"{host.secrets}/tenants.json",
         "HOME": str(host.work),
         "CUDA_VISIBLE_DEVICES": "",
     }

@@ -149,7 +149,7 @@ def test_kubernetes(host):
     # The secrets that docs/operations.md says to create.
     keys = {
         "quantd-tls": ["tls.crt", "tls.key"],
-        "quantd-tokens": ["tokens.json"],
+        "quantd-tenants": ["tenants.json"],
         "quantd-postgres": ["pg_service.conf"],
     }
     volumes = {volume["name"]: volume["secret"]["secretName"] for volume in pod["volumes"]}

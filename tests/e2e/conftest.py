@@ -1,7 +1,9 @@
+import importlib
 import json
 import os
 import re
 import subprocess
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +24,7 @@ def start_server(build, tmp_path_factory):
     """Starts a quantd on free ports; `events()` gives its log."""
     servers = []
 
-    def start(*flags, **variables):
+    def start(*flags, preexec_fn=None, **variables):
         folder = tmp_path_factory.mktemp("server")
         log = folder / "log"
 
@@ -39,7 +41,10 @@ def start_server(build, tmp_path_factory):
         }
         with log.open("w") as errors:
             process = subprocess.Popen(
-                [build / "bin/quantd", *flags], stderr=errors, env=environment
+                [build / "bin/quantd", *flags],
+                stderr=errors,
+                env=environment,
+                preexec_fn=preexec_fn,
             )
         servers.append(process)
         while not events("serving http"):
@@ -85,3 +90,15 @@ def quantctl(build, tmp_path, tmp_path_factory, monkeypatch):
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def protocol(build, tmp_path_factory):
+    """Generates the stubs, and returns a function that imports one of their modules."""
+    protos, folder = build.parent / "proto", tmp_path_factory.mktemp("stubs")
+    outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
+    command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{protos}", *outputs]
+    subprocess.run([*command, *protos.glob("quantd/v1/*.proto")], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield lambda name: importlib.import_module(f"quantd.v1.{name}")

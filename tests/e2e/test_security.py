@@ -27,7 +27,7 @@ def issue(name, authority=None):
 def write_tokens(tokens=TOKENS, **quotas):
     tenants = [{"name": name, "tokens": [token], **quotas} for name, token in tokens.items()]
     Path("next").write_text(json.dumps({"tenants": tenants}))
-    Path("next").replace("tokens.json")
+    Path("next").replace("tenants.json")
 
 
 def holding(token):
@@ -84,7 +84,7 @@ def test_certificates_are_reloaded(quantctl, start_server, eventually):
 
 
 def test_tenants_are_apart_and_tokens_are_reloaded(quantctl, start_server, eventually):
-    server = start_server(*identity("server"), "--tenants", "tokens.json")
+    server = start_server(*identity("server"), "--tenants", "tenants.json")
     remote = trusting(server)
     Path("token").write_text(f"{TOKENS['a']}\r\n", encoding="utf-16")
     quantctl("observe", "batch.safetensors", "--session", "s", *remote, "--token-file", "token")
@@ -94,7 +94,7 @@ def test_tenants_are_apart_and_tokens_are_reloaded(quantctl, start_server, event
     assert "set QUANTD_TOKEN" in quantctl("info", *remote, status=1).stderr
 
     fresh = "a-fresh-token-0123456789"
-    Path("tokens.json").write_text(f'{{"tenants": [\n{{"tokens": ["{fresh}\n')
+    Path("tenants.json").write_text(f'{{"tenants": [\n{{"tokens": ["{fresh}\n')
     eventually(lambda: any("line 2" in e["message"] for e in server.events("tokens not reloaded")))
     quantctl("info", *remote, **holding(TOKENS["a"]))
     assert "not known" in quantctl("info", *remote, status=1, **holding(fresh)).stderr
@@ -115,7 +115,7 @@ def test_tenants_are_apart_and_tokens_are_reloaded(quantctl, start_server, event
 )
 def test_a_quota_stops_only_its_tenant(quantctl, start_server, quota, message):
     write_tokens(**quota)
-    server = start_server("--tenants", "tokens.json")
+    server = start_server("--tenants", "tenants.json")
     observe = ["observe", "batch.safetensors", "--server", server.address, "--session"]
     quantctl(*observe, "one", **holding(TOKENS["a"]))
     assert message in quantctl(*observe, "two", status=1, **holding(TOKENS["a"])).stderr
@@ -126,7 +126,7 @@ def test_a_quota_stops_only_its_tenant(quantctl, start_server, quota, message):
 
 def test_calls_beyond_the_quota_wait_their_turn(quantctl, start_server):
     write_tokens(max_calls=1)
-    server = start_server("--tenants", "tokens.json")
+    server = start_server("--tenants", "tenants.json")
     save_file({f"{i}.weight": np.ones((1024, 1024), np.float32) for i in range(8)}, "m.safetensors")
     command = [
         "m.safetensors",
@@ -170,8 +170,8 @@ def test_calls_beyond_the_quota_wait_their_turn(quantctl, start_server):
 )
 def test_a_bad_setup_is_refused_at_the_start(build, flags, tokens, message):
     if tokens:
-        Path("tokens.json").write_bytes(tokens)
-    command = [build / "bin/quantd", "--listen", "127.0.0.1:0", "--tenants", "tokens.json", *flags]
+        Path("tenants.json").write_bytes(tokens)
+    command = [build / "bin/quantd", "--listen", "127.0.0.1:0", "--tenants", "tenants.json", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and message in done.stderr and "0123456789" not in done.stderr
 
@@ -186,7 +186,7 @@ def test_a_password_is_wiped_from_the_command_line(start_server, quantctl):
 
 def test_a_token_may_come_by_a_pipe_and_is_never_repeated(quantctl, start_server):
     write_tokens(max_calls=0)
-    remote = ["--server", start_server("--tenants", "tokens.json").address]
+    remote = ["--server", start_server("--tenants", "tenants.json").address]
     quantctl("info", *remote, "--token-file", "/dev/stdin", input=TOKENS["a"])
     for flag, status in [("--token", 2), ("--token-file", 1)]:
         assert TOKENS["a"] not in quantctl("info", *remote, flag, TOKENS["a"], status=status).stderr

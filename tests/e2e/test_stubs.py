@@ -1,24 +1,9 @@
 """A whole job through generated grpcio stubs, as the protocol's comments describe it."""
 
-import importlib
 import queue
-import subprocess
-import sys
 
 import grpc
 import numpy as np
-import pytest
-
-
-@pytest.fixture
-def protocol(build, tmp_path, monkeypatch):
-    """Generates the stubs, and returns a function that imports one of their modules."""
-    protos = build.parent / "proto"
-    outputs = [f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}"]
-    command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{protos}", *outputs]
-    subprocess.run([*command, *protos.glob("quantd/v1/*.proto")], check=True)
-    monkeypatch.syspath_prepend(tmp_path)
-    return lambda name: importlib.import_module(f"quantd.v1.{name}")
 
 
 class Call:

@@ -1,4 +1,4 @@
-"""Calibrates and quantizes a small model with the installed package and programs."""
+"""Quantizes a small model with the installed package, and with the programs in a folder."""
 
 import json
 import subprocess
@@ -14,7 +14,8 @@ assert quantd.__file__.startswith(sys.prefix)
 sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
 model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=99, num_hidden_layers=1, **sizes))
 tokens = torch.arange(64).view(2, 32)
-command = ["quantd", "--listen", "127.0.0.1:0", "--backend", "cpu"]
+programs = sys.argv[1]
+command = [f"{programs}/quantd", "--listen", "127.0.0.1:0", "--backend", "cpu"]
 with (
     subprocess.Popen(command, stderr=subprocess.PIPE) as server,
     tempfile.TemporaryDirectory() as folder,
@@ -25,10 +26,20 @@ with (
         session = quantd.connect(address).session()
         with session.calibrate(model):
             want = model(tokens).logits
-        assert session.quantize(model, "w8a8", output=folder).totals["layers"] == 7
-        got = AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
-        assert 0 < (got - want).norm() < 0.05 * want.norm()
-        listed = subprocess.check_output(["quantctl", "sessions", "list", "--server", address])
-        assert session.name.encode() in listed
+        assert session.quantize(model, "w8a8", output=f"{folder}/a").totals["layers"] == 7
+        model.save_pretrained(f"{folder}/float")
+        quantize = [
+            f"{programs}/quantctl",
+            "quantize",
+            f"{folder}/float",
+            "-o",
+            f"{folder}/b",
+            "-q",
+        ]
+        where = ["--server", address, "--session", session.name]
+        subprocess.run([*quantize, "--recipe", "w8a8", *where], check=True)
+        for output in "ab":
+            got = AutoModelForCausalLM.from_pretrained(f"{folder}/{output}")(tokens).logits
+            assert 0 < (got - want).norm() < 0.05 * want.norm()
     finally:
         server.terminate()

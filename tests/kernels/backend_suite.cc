@@ -103,7 +103,8 @@ TEST_P(BackendTest, RoundsToSmallFloatsAtEveryBoundary) {
 
 Statistics Observed(kernels::Backend& backend, const Tensor& batch, const ObserverOptions& options,
                     int64_t slab) {
-  const auto observer = Must(kernels::Observer::Create(batch.dtype, batch.shape, options, /*gram=*/false, slab));
+  const auto observer =
+      Must(kernels::Observer::Create(batch.dtype, batch.shape, options, /*gram=*/false, slab));
   const auto stream = Must(backend.NewStream(1 << 20));
   Bytes rest = batch.data;
   return Must(observer.Run(*stream, [&](int64_t size) {

@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from torch import nn
 
 NAMES = ("llama", "gqa", "opt", "gpt2", "gemma", "bert", "moe")
 VOCABULARY = 128
@@ -63,3 +64,20 @@ def batches(count, seed=0):
         mask[1, -int(torch.randint(1, 7, (), generator=generator)) :] = 0
         result.append({"input_ids": ids * mask, "attention_mask": mask})
     return result
+
+
+def _stacked(inputs, outputs, factorized=False):
+    layers = {"linear": nn.Linear(inputs, 8 * outputs)}
+    if factorized:
+        layers["factorized_linear"] = nn.Linear(inputs, outputs)
+    return nn.ModuleDict(layers)
+
+
+def nnue_trainer():
+    """A narrow model with the names of Stockfish's trainer."""
+    torch.manual_seed(0)
+    features = {"weight": torch.randn(23296, 24) / 10, "bias": torch.randn(24)}
+    stacks = {"l1": _stacked(16, 16, True), "l2": _stacked(30, 32), "output": _stacked(32, 1)}
+    return nn.ModuleDict(
+        {"input": nn.ParameterDict(features), "layer_stacks": nn.ModuleDict(stacks)}
+    )

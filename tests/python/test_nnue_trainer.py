@@ -2,6 +2,7 @@
 
 import argparse
 
+import models
 import pytest
 import torch
 from torch import nn
@@ -9,21 +10,9 @@ from torch import nn
 import quantd
 
 
-def stacked(inputs, outputs, factorized=False):
-    layers = {"linear": nn.Linear(inputs, 8 * outputs)}
-    if factorized:
-        layers["factorized_linear"] = nn.Linear(inputs, outputs)
-    return nn.ModuleDict(layers)
-
-
 @pytest.fixture
 def model():
-    torch.manual_seed(0)
-    features = {"weight": torch.randn(23296, 24) / 10, "bias": torch.randn(24)}
-    stacks = {"l1": stacked(16, 16, True), "l2": stacked(30, 32), "output": stacked(32, 1)}
-    return nn.ModuleDict(
-        {"input": nn.ParameterDict(features), "layer_stacks": nn.ModuleDict(stacks)}
-    )
+    return models.nnue_trainer()
 
 
 def net_of(client, source, path, **options):

@@ -174,14 +174,15 @@ struct PyClient {
   }
 
   PyResult Dequantize(const PyModel& source, const std::optional<std::string>& output,
-                      const std::optional<std::string>& dtype, std::optional<int> given_concurrency, const nb::object& progress,
-                      Timeout timeout) const {
+                      const std::optional<std::string>& dtype, std::optional<int> given_concurrency,
+                      const nb::object& progress, Timeout timeout) const {
     Check(CheckFloatsName(output.value_or("")));
     const auto sink = Unwrap(NewSink(output.value_or(""), Format::kRaw));
     const int concurrency = given_concurrency.value_or(kDefaultConcurrency);
     Callbacks callbacks(concurrency);
     const Model model = source.Through(callbacks);
-    DequantizeOptions options{.progress = callbacks.Reporting(progress), .concurrency = concurrency};
+    DequantizeOptions options{.progress = callbacks.Reporting(progress),
+                              .concurrency = concurrency};
     if (dtype) options.dtype = TypeNamed(*dtype);
     Check(callbacks.Call(timeout, [&](const CallOptions& call) {
       options.call = call;
@@ -271,7 +272,8 @@ void BindWriter(nb::module_& module) {
            [](const PyWriter& self, const std::string& layer, const MaybeRole& role,
               const Names& aliases, const TensorIn& batch, const Observer& observer,
               Timeout timeout) {
-             const BatchOptions options = BatchOf(role, aliases, std::make_from_tuple<ObserverOptions>(observer));
+             const BatchOptions options =
+                 BatchOf(role, aliases, std::make_from_tuple<ObserverOptions>(observer));
              const TensorView view = ViewOf(batch);
              Call(timeout, [&, writer = self.Open()](const CallOptions& call) {
                return writer->Observe(layer, view, options, call);
@@ -279,8 +281,8 @@ void BindWriter(nb::module_& module) {
            })
       .def("observe_statistics",
            [](const PyWriter& self, const std::string& layer, const MaybeRole& role,
-              const Names& aliases, const std::vector<BytesIn>& arrays, int channel_axis, const Shape& tensor_shape, const Shape& block_shape,
-              Timeout timeout) {
+              const Names& aliases, const std::vector<BytesIn>& arrays, int channel_axis,
+              const Shape& tensor_shape, const Shape& block_shape, Timeout timeout) {
              Statistics statistics;
              size_t next = 0;
              VisitArrays(statistics, [&](auto& array) {
@@ -289,7 +291,8 @@ void BindWriter(nb::module_& module) {
                std::copy_n(given.data(), std::span(array).size_bytes(),
                            reinterpret_cast<uint8_t*>(array.data()));
              });
-             statistics.spec = {std::ssize(statistics.rows), channel_axis, !statistics.sum.empty(), tensor_shape, block_shape};
+             statistics.spec = {std::ssize(statistics.rows), channel_axis, !statistics.sum.empty(),
+                                tensor_shape, block_shape};
              statistics.spec.histogram = !statistics.histogram.empty();
              statistics.spec.gram = !statistics.gram.empty();
              const BatchOptions options = BatchOf(role, aliases);
@@ -353,7 +356,7 @@ void BindSession(nb::module_& module) {
                arrays.push_back(ToArray({bytes.begin(), bytes.end()}));
              });
              const StatisticsSpec& spec = statistics.spec;
- return std::tuple(arrays, spec.channel_axis, spec.tensor_shape, spec.block_shape);
+             return std::tuple(arrays, spec.channel_axis, spec.tensor_shape, spec.block_shape);
            })
       .def("delete_statistics",
            [](Self self, Text layer, Text role) {
@@ -413,15 +416,16 @@ void BindClient(nb::module_& module) {
            })
       .def("info",
            [](Self self) {
-             return JsonOf(
-                 Call({}, [&](const CallOptions& call) { return self.client->GetServerInfo(call); }));
+             return JsonOf(Call(
+                 {}, [&](const CallOptions& call) { return self.client->GetServerInfo(call); }));
            })
       .def("quantize", &PyClient::Quantize, nb::arg("session").none(), nb::arg("model"),
            nb::arg("options"), nb::arg("progress").none(), nb::arg("timeout").none())
       .def("dequantize", &PyClient::Dequantize, nb::arg("model"), nb::arg("output").none(),
-           nb::arg("dtype").none(), nb::arg("concurrency").none(), nb::arg("progress").none(), nb::arg("timeout").none())
+           nb::arg("dtype").none(), nb::arg("concurrency").none(), nb::arg("progress").none(),
+           nb::arg("timeout").none())
       .def("clip_weights", [](Self self, const std::string& layer, const std::string& options,
-                      const std::vector<TensorIn>& tensors) {
+                              const std::vector<TensorIn>& tensors) {
         v1::Nnue nnue;
         ParseInto(options, nnue);
         const TensorView weight = ViewOf(tensors.at(0));
@@ -451,9 +455,8 @@ NB_MODULE(_native, module) {
   module.def("format_of", [](const std::string& output, const std::string& name) {
     return quantd::FormatName(python::Unwrap(quantd::ChooseFormat(output, name)));
   });
-  module.def("report_text", [](const std::string& json) {
-    return quantd::ReportText(python::ParseReport(json));
-  });
+  module.def("report_text",
+             [](const std::string& json) { return quantd::ReportText(python::ParseReport(json)); });
   module.def("finished_report", [](const std::string& json, std::optional<double> min_sqnr) {
     quantd::v1::Report report = python::ParseReport(json);
     quantd::client::FinishReport(report);

@@ -9,10 +9,6 @@ report = session.quantize(model, "w8a8", output="out/")
 """
 
 from quantd._client import Client, Session, connect
-from quantd._native import __version__
-from quantd._report import Artifact, Report
-from quantd._tensors import LazyTensor, Tensor
-from quantd._writer import Statistics, Writer
 from quantd._errors import (
     AuthenticationError,
     InvalidInputError,
@@ -21,6 +17,10 @@ from quantd._errors import (
     StateError,
     UnavailableError,
 )
+from quantd._native import __version__
+from quantd._report import Artifact, Report
+from quantd._tensors import LazyTensor, Tensor
+from quantd._writer import Statistics, Writer
 
 __all__ = [
     "Artifact",

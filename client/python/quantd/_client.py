@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from quantd import _native
+from quantd._errors import InvalidInputError
 from quantd._files import PathLike
 from quantd._nnue import clip_in_place
 from quantd._progress import Progress
@@ -15,7 +16,6 @@ from quantd._report import Artifact, Report
 from quantd._runs import Recipe, Run, dequantize
 from quantd._tensors import Tensor, as_tensor
 from quantd._writer import ARRAYS, Role, Statistics, Writer
-from quantd._errors import InvalidInputError
 
 if TYPE_CHECKING:
     import torch
@@ -128,7 +128,9 @@ class Session:
             name: array.view(dtype) if array.size else None
             for array, (name, dtype) in zip(arrays, ARRAYS.items(), strict=True)
         }
-        return Statistics(**typed, channel_axis=axis, tensor_shape=tuple(tensor), block_shape=tuple(block))
+        return Statistics(
+            **typed, channel_axis=axis, tensor_shape=tuple(tensor), block_shape=tuple(block)
+        )
 
     def delete_statistics(self, layer: str, role: Role = "input") -> None:
         self._native.delete_statistics(layer, role)
@@ -227,7 +229,12 @@ class Client:
         return dequantize(self._native, model, output, dtype, progress, timeout, concurrency)
 
     def clip_weights(
-        self, weight: Any, nnue: Mapping[str, Any], *, virtual_weight: Any = None, layer: str = "layer"
+        self,
+        weight: Any,
+        nnue: Mapping[str, Any],
+        *,
+        virtual_weight: Any = None,
+        layer: str = "layer",
     ) -> tuple[Tensor, dict[str, Any]]:
         """Clamps an NNUE layer's weight to what quantizing can hold. Also returns the figures."""
         given = [as_tensor(x, layer) for x in (weight, virtual_weight) if x is not None]

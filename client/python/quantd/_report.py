@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantd import _native
+from quantd._errors import StateError
 from quantd._files import PathLike, check_output, staged
 from quantd._tensors import Tensor
-from quantd._errors import StateError
 
 if TYPE_CHECKING:
     import torch

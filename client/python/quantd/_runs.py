@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 from quantd import _native
+from quantd._errors import InvalidInputError, StateError
 from quantd._files import PathLike
 from quantd._pickles import is_pickle, load_pickle
 from quantd._progress import Progress, progress_bar
 from quantd._report import Artifact, Report
 from quantd._tensors import LazyTensor, Tensor, as_tensor, type_code
-from quantd._errors import InvalidInputError, StateError
 
 Recipe = PathLike | Mapping[str, Any]  # A preset, a JSON file, or what that would hold.
 

@@ -18,10 +18,10 @@ import numpy.typing as npt
 
 from quantd import _native
 from quantd._encodings import Scales, Version, document, dump
+from quantd._errors import InvalidInputError
 from quantd._files import PathLike, check_output, staged
 from quantd._report import Artifact
 from quantd._tensors import Tensor
-from quantd._errors import InvalidInputError
 
 __all__ = ["encodings", "save"]
 

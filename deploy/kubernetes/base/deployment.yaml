@@ -44,7 +44,7 @@ spec:
             - {name: QUANTD_BACKEND, value: cuda}
             - {name: QUANTD_TLS_CERT, value: /etc/quantd/tls/tls.crt}
             - {name: QUANTD_TLS_KEY, value: /etc/quantd/tls/tls.key}
-            - {name: QUANTD_TENANTS, value: /etc/quantd/tokens/tokens.json}
+            - {name: QUANTD_TENANTS, value: /etc/quantd/tokens/tenants.json}
             # A service file, because libpq ignores a password file that its group can read.
             - {name: QUANTD_STORE, value: "postgresql:///?service=quantd"}
             - {name: PGSERVICEFILE, value: /etc/quantd/postgres/pg_service.conf}
@@ -87,6 +87,6 @@ spec:
         - name: tls
           secret: {secretName: quantd-tls, defaultMode: 288}
         - name: tokens
-          secret: {secretName: quantd-tokens, defaultMode: 288}
+          secret: {secretName: quantd-tenants, defaultMode: 288}
         - name: postgres
           secret: {secretName: quantd-postgres, defaultMode: 288}

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from quantd._tensors import Tensor
 from quantd._errors import InvalidInputError
+from quantd._tensors import Tensor
 
 _RANGES = {"NUMBER_FORMAT_INT": (-128, 127), "NUMBER_FORMAT_FP8_E4M3": (-448, 448)}
 _SCALES = ("SCALES_TENSOR", "SCALES_TOKEN", "SCALES_GROUP")

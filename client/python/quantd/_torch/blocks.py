@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from quantd._errors import InvalidInputError
 from quantd._torch.batches import Arguments, main_output
 from quantd._torch.hooks import first_argument
 from quantd._torch.layout import Layout, unwrapped
 from quantd._torch.padding import Masks, Scope
-from quantd._errors import InvalidInputError
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import torch
 
+from quantd._errors import InvalidInputError, QuantdError, StateError
 from quantd._torch.emulate import refuse_if_emulating
 from quantd._torch.grams import Grams
 from quantd._torch.hooks import LayerHooks
@@ -20,7 +21,6 @@ from quantd._torch.padding import Masks
 from quantd._torch.reduction import Reducer
 from quantd._torch.sender import Sender
 from quantd._torch.units import find_units
-from quantd._errors import InvalidInputError, QuantdError, StateError
 
 if TYPE_CHECKING:
     from quantd._client import Session

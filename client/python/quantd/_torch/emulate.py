@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from quantd._errors import InvalidInputError, StateError
 from quantd._report import Artifact
 from quantd._tensors import Tensor
 from quantd._torch.activations import InputQuantizer
 from quantd._torch.layout import Layout, Slot
 from quantd._torch.sharded import is_sharded
-from quantd._errors import InvalidInputError, StateError
 
 _Experts = list[tuple[Slot, InputQuantizer]]
 
@@ -38,7 +38,11 @@ class Emulation:
     """
 
     def __init__(
-        self, layout: Layout, artifact: Artifact, dequantized: Mapping[str, Tensor], expert_inputs: bool
+        self,
+        layout: Layout,
+        artifact: Artifact,
+        dequantized: Mapping[str, Tensor],
+        expert_inputs: bool,
     ) -> None:
         self._expert_inputs = expert_inputs
         if is_sharded(layout):

@@ -11,11 +11,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from quantd._errors import InvalidInputError
 from quantd._torch.layout import Layer
 from quantd._torch.padding import Padding
 from quantd._torch.reduction import Readers, Reducer
 from quantd._torch.shares import Shares
-from quantd._errors import InvalidInputError
 
 # By name: the positions of the two factors among the arguments.
 _PRODUCTS = {

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from quantd._errors import InvalidInputError
 from quantd._report import Report
 from quantd._runs import Run
 from quantd._tensors import LazyTensor
@@ -19,7 +20,6 @@ from quantd._torch import sharded
 from quantd._torch.assets import write_assets
 from quantd._torch.emulate import refuse_if_emulating
 from quantd._torch.layout import Layout, Slot
-from quantd._errors import InvalidInputError
 
 _NEEDS_ASSETS = "compressed-tensors"
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import torch
 
+from quantd._errors import InvalidInputError
 from quantd._torch.shares import Share
 from quantd._writer import Statistics
-from quantd._errors import InvalidInputError
 
 # Only the lower triangle is kept, as panels of this many rows.
 _PANEL = 192

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from quantd._errors import InvalidInputError
 from quantd._torch.batches import Arguments, evaluating, main_output
 from quantd._torch.emulate import refuse_if_emulating
 from quantd._torch.layout import Layout
 from quantd._torch.sharded import is_sharded
-from quantd._errors import InvalidInputError
 
 
 def with_sensitivities(

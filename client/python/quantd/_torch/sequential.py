@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from quantd import _native
+from quantd._errors import InvalidInputError, QuantdError
 from quantd._progress import progress_bar
 from quantd._report import Artifact, Report
 from quantd._runs import Run, dequantize
@@ -22,7 +23,6 @@ from quantd._torch.export import checked_layout, prepared, tensors_of
 from quantd._torch.sensitivity import with_sensitivities
 from quantd._torch.sharded import is_sharded
 from quantd._torch.twin import States, Twin
-from quantd._errors import InvalidInputError, QuantdError
 
 if TYPE_CHECKING:
     from quantd._client import Client, Session

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from quantd._errors import InvalidInputError, QuantdError, StateError
 from quantd._report import Report
 from quantd._torch.layout import Layout, Slot
-from quantd._errors import InvalidInputError, QuantdError, StateError
 
 
 def reshard(model: torch.nn.Module) -> None:

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from quantd._torch.layout import Layout
 from quantd._errors import InvalidInputError
+from quantd._torch.layout import Layout
 
 
 @dataclass(frozen=True)

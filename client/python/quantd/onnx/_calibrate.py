@@ -13,8 +13,8 @@ import numpy.typing as npt
 from onnx import TensorProto
 
 from quantd._client import Session
-from quantd._tensors import as_tensor
 from quantd._errors import InvalidInputError, QuantdError
+from quantd._tensors import as_tensor
 from quantd.onnx._graph import Graph
 from quantd.onnx._layers import FLOAT_TYPES, Notes, excluded_nodes, find_layers
 from quantd.onnx._model import Model, Source, embed

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 from quantd._client import Client, Session
+from quantd._errors import InvalidInputError
 from quantd._files import PathLike
 from quantd._progress import Progress
 from quantd._report import Report
 from quantd._tensors import Tensor
-from quantd._errors import InvalidInputError
 from quantd.onnx._edit import Editor
 from quantd.onnx._graph import Graph
 from quantd.onnx._layers import FLOAT_TYPES, Notes, excluded_nodes, find_layers

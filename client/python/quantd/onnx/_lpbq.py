@@ -14,10 +14,10 @@ from onnx import NodeProto, TensorProto
 
 from quantd import _encodings
 from quantd._client import Client, Session
+from quantd._errors import InvalidInputError
 from quantd._files import PathLike, check_output, staged
 from quantd._report import Report
 from quantd._tensors import Tensor
-from quantd._errors import InvalidInputError
 from quantd.onnx._edit import Editor
 from quantd.onnx._graph import label
 from quantd.onnx._job import Job, RunOptions, check_choice

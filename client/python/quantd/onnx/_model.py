@@ -17,8 +17,8 @@ import onnx.inliner
 import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
 
-from quantd._files import PathLike, check_output, staged
 from quantd._errors import InvalidInputError, NotFoundError
+from quantd._files import PathLike, check_output, staged
 
 Source: TypeAlias = PathLike | onnx.ModelProto
 Bytes = npt.NDArray[np.uint8]

@@ -12,10 +12,10 @@ import numpy as np
 from onnx import TensorProto
 
 from quantd._client import Client, Session
+from quantd._errors import InvalidInputError
 from quantd._files import PathLike
 from quantd._report import Report
 from quantd._tensors import Tensor
-from quantd._errors import InvalidInputError
 from quantd.onnx._edit import Editor
 from quantd.onnx._job import Job, RunOptions, check_choice
 from quantd.onnx._layers import Weight, nothing_to_quantize

@@ -1,0 +1,37 @@
+"""The build's check of the direction of dependencies."""
+
+import subprocess
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("source", "header", "allowed"),
+    [
+        ("kernels/cpu/a.cc", "quantd/tensor.h", True),
+        ("kernels/cpu/a.cc", "proto/wire.h", False),
+        ("kernels/cuda/a.cu", "quantd/v1/tensor.pb.h", False),
+        ("kernels/a.cc", "sqlite3.h", False),
+        ("proto/a.h", "server/log.h", False),
+        ("server/a.cc", "libpq-fe.h", True),
+        ("server/a.cc", "quantd/client.h", False),
+        ("server/a.cc", "../client/jobs.h", False),
+        ("client/a.cc", "server/server.h", False),
+        ("client/a.cc", "client/cli/commands.h", False),
+        ("client/cli/a.cc", "server/server.h", True),
+        ("client/cli/a.cc", "server/store/store.h", False),
+        ("client/include/quantd/a.h", "grpcpp/grpcpp.h", False),
+        ("client/include/quantd/a.h", "kernels/status.h", False),
+    ],
+)
+def test_a_layer_includes_only_what_is_below_it(build, tmp_path, source, header, allowed):
+    for name, text in {
+        "kernels/include/quantd/tensor.h": "",
+        source: f'#include "{header}"\n',
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    command = ["cmake", f"-DROOT={tmp_path}", "-P", build.parent / "cmake/CheckLayers.cmake"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode == 0) == allowed
+    assert allowed or f"{source} must not include {header}" in " ".join(done.stderr.split())

@@ -1,0 +1,169 @@
+// Sequences of calls and stream messages, on a server without its transport.
+#include <algorithm>
+#include <deque>
+
+#include "proto/statistics.h"
+#include "proto/wire.h"
+#include "script.pb.h"
+#include "server/rpc/calls.h"
+#include "server/sessions/sessions.h"
+#include "tests/fuzz/fuzz.h"
+
+namespace quantd::fuzz {
+namespace {
+
+using google::protobuf::RepeatedPtrField;
+
+void CheckReadable(const google::protobuf::Message& reply) {
+  const std::string bytes = reply.SerializeAsString();
+  const std::unique_ptr<google::protobuf::Message> read(reply.New());
+  Require(bytes.size() <= wire::kMaxMessageBytes && read->ParseFromString(bytes),
+          "a client can read every reply");
+}
+
+class Player {
+ public:
+  explicit Player(const Script& script) : script_(script) {}
+
+  void Play(const Step& step) {
+    leave_at_ = step.leave_at();
+    if (step.has_create_session()) Ask<v1::CreateSessionResponse>(step.create_session());
+    if (step.has_set_units()) Ask<v1::SetUnitsResponse>(step.set_units());
+    if (!step.observe().empty()) Observe(step.observe());
+    if (step.has_abandon_writer()) Ask<v1::AbandonWriterResponse>(step.abandon_writer());
+    if (!step.quantize().empty()) Exchange<v1::QuantizeResponse>(step.quantize());
+    if (!step.dequantize().empty()) Exchange<v1::DequantizeResponse>(step.dequantize());
+    if (!step.clip_weights().empty()) Exchange<v1::ClipWeightsResponse>(step.clip_weights());
+    if (step.has_get_session()) Ask<v1::GetSessionResponse>(step.get_session());
+    if (step.has_list_sessions()) Ask<v1::ListSessionsResponse>(step.list_sessions());
+    if (step.has_list_writers()) Ask<v1::ListWritersResponse>(step.list_writers());
+    if (step.has_list_entries()) Ask<v1::ListEntriesResponse>(step.list_entries());
+    if (step.has_list_units()) Ask<v1::ListUnitsResponse>(step.list_units());
+    if (step.has_get_summary()) Ask<v1::GetSummaryResponse>(step.get_summary());
+    if (step.has_get_statistics()) {
+      Accepted(SendStatistics(resources_, caller_, step.get_statistics(),
+                              [&](const auto& reply) { return server::Sent(Receive(reply)); }));
+    }
+    if (step.has_delete_statistics()) Ask<v1::DeleteStatisticsResponse>(step.delete_statistics());
+    if (step.has_delete_session()) Ask<v1::DeleteSessionResponse>(step.delete_session());
+    Require(memory_.reserved() == 0, "a call that has ended holds no memory");
+  }
+
+ private:
+  static kernels::Backend& Cpu() {
+    static kernels::Backend* const backend = kernels::NewCpuBackend(1).release();
+    return *backend;
+  }
+
+  bool Receive(const google::protobuf::Message& reply) {
+    CheckReadable(reply);
+    return --leave_at_ != 0;
+  }
+
+  template <class Response, class Request>
+  void Ask(const Request& request) {
+    Response response;
+    if (Accepted(Answer(resources_, caller_, request, response))) CheckReadable(response);
+  }
+
+  std::vector<std::string> Pieces(DType dtype, int64_t bytes) const {
+    const std::string data = Filling(
+        dtype, bytes, {script_.values().data(), static_cast<size_t>(script_.values_size())});
+    const size_t size = script_.chunk_bytes() == 0
+                            ? data.size()
+                            : std::max<size_t>(script_.chunk_bytes(), data.size() / 64);
+    std::vector<std::string> pieces;
+    for (size_t at = 0; at < data.size(); at += size) pieces.push_back(data.substr(at, size));
+    return pieces;
+  }
+
+  std::vector<std::string> DataOf(const v1::Batch::Part& part) const {
+    if (part.has_raw()) {
+      const DType dtype = wire::FromProto(part.raw().dtype());
+      return Pieces(dtype, ByteSize(dtype, wire::ToShape(part.raw().shape())).value_or(0));
+    }
+    const absl::StatusOr<StatisticsSpec> spec = wire::SpecOf(part.reduced());
+    return Pieces(DType::kF32, spec.ok() ? wire::StatisticsDataSize(*spec) : 0);
+  }
+
+  template <class Request>
+  static bool Pop(std::deque<Request>& queue, Request& request) {
+    if (queue.empty()) return false;
+    request = std::move(queue.front());
+    queue.pop_front();
+    return true;
+  }
+
+  void Observe(const RepeatedPtrField<v1::ObserveRequest>& requests) {
+    std::deque<v1::ObserveRequest> queue;
+    for (int i = 0; i < requests.size(); ++i) {
+      queue.push_back(requests[i]);
+      if (i + 1 < requests.size() && requests[i + 1].has_data()) continue;
+      for (const v1::Batch::Part& part : requests[i].batch().parts()) {
+        for (const std::string& piece : DataOf(part)) queue.emplace_back().set_data(piece);
+      }
+    }
+    Accepted(Serve(resources_, caller_,
+                   server::Duplex<v1::ObserveRequest, v1::ObserveResponse>{
+                       [&](auto& request) { return Pop(queue, request); },
+                       [&](const auto& reply) { return Receive(reply); }}));
+  }
+
+  template <class Response, class Request>
+  void Exchange(const RepeatedPtrField<Request>& requests) {
+    std::deque<Request> queue(requests.begin(), requests.end());
+    const typename Request::Start& start = requests[0].start();
+    std::vector<int64_t> owed;
+    const auto admit = [&](const v1::Admission& admission) {
+      for (const v1::TensorHeader& output : admission.outputs())
+        owed.push_back(wire::ByteSize(output).value());
+      if (requests.size() > 1) return;
+      for (const int input : admission.inputs()) {
+        const v1::TensorHeader& tensor = start.tensors().at(input);
+        for (const std::string& piece :
+             Pieces(wire::FromProto(tensor.dtype()), wire::ByteSize(tensor).value())) {
+          v1::Chunk& chunk = *queue.emplace_back().mutable_chunk();
+          chunk.set_tensor(input);
+          chunk.set_data(piece);
+        }
+      }
+    };
+    const auto write = [&](const Response& reply) {
+      if (reply.has_admitted()) admit(reply.admitted().admission());
+      if (reply.has_chunk()) owed.at(reply.chunk().tensor()) -= std::ssize(reply.chunk().data());
+      return Receive(reply);
+    };
+    const server::Duplex<Request, Response> stream{
+        [&](Request& request) { return Pop(queue, request); }, write};
+    if (!Accepted(Serve(resources_, caller_, stream)) || start.dry_run()) return;
+    Require(std::ranges::all_of(owed, [](int64_t bytes) { return bytes == 0; }),
+            "a call sends exactly the outputs that it declared");
+  }
+
+  const Script& script_;
+  int64_t leave_at_ = 0;
+  const std::unique_ptr<server::Store> store_ =
+      server::Store::Open(server::OpenDatabase("sqlite::memory:", 1).value()).value();
+  server::MemoryBudget memory_{64 << 20, 1};
+  server::Metrics metrics_{memory_};
+  server::Resources resources_{*store_, Cpu(), memory_, metrics_, absl::Hours(1)};
+  const server::Caller caller_;
+};
+
+}  // namespace
+
+void FuzzStreams(const std::string& input) {
+  Script script;
+  if (!ParseText(input, script)) return;
+  // Nobody else would end the wait.
+  for (Step& step : *script.mutable_steps()) {
+    for (v1::QuantizeRequest& request : *step.mutable_quantize()) {
+      if (request.start().has_writer_wait())
+        request.mutable_start()->mutable_writer_wait()->Clear();
+    }
+  }
+  Player player(script);
+  for (const Step& step : script.steps()) player.Play(step);
+}
+
+}  // namespace quantd::fuzz

@@ -55,7 +55,7 @@ def test_rank(capped):
 def test_names(capped, length, refusal):
     name = "n" * length
     for flag in ("--session", "--writer", "--layer", "--alias"):
-        flags = {"--session": flag[2:], flag: name}
+        flags = {"--session": flag[2:], "--layer": "a", flag: name}
         capped("observe", "m.safetensors", *sum(flags.items(), ()), refusal=refusal)
     write_header({f"{name}.weight": one_element(2)})
     capped(*QUANTIZE, "--recipe", "int8", refusal=refusal)

@@ -204,8 +204,11 @@ class Resolver {
 absl::StatusOr<Layers> LayersOf(const Model& model) {
   Layers layers;
   for (const auto& [name, source] : model.tensors) {
-    RETURN_IF_ERROR(wire::CheckName("tensor", name));
     v1::TensorHeader header = wire::HeaderNamed(name, source.dtype, source.shape);
+    // Apart, so that a layer whose name fits still does with its outputs' roles.
+    if (!header.layer().empty()) RETURN_IF_ERROR(wire::CheckName("layer", header.layer()));
+    if (name.empty() || !header.role().empty())
+      RETURN_IF_ERROR(wire::CheckName("tensor", header.role()));
     RETURN_IF_ERROR(wire::ByteSize(header).status());
     layers[header.layer()].push_back(std::move(header));
   }

@@ -76,7 +76,7 @@ def commit_together(writers, entries, numbers):
         for width in set(entries.values()):
             low, high = np.random.default_rng(number).random((2, width), np.float32)
             high[number % width] = number  # A range that is unchanged would not be written.
-            ranges[width] = quantd.Statistics(np.ones(width, np.int64), -low, high)
+            ranges[width] = quantd.Statistics(rows=np.ones(width, np.int64), min=-low, max=high)
         for layer, width in entries.items():
             writer.observe_statistics(layer, ranges[width])
 

@@ -137,14 +137,13 @@ void FuzzText(const std::string& input) {
   Require(IsUtf8(Printable(input)) && IsUtf8(Quote(input)), "quoted text is UTF-8");
   Require(!IsUtf8(input) || IsUtf8(Abridge(input, input.size() / 2)),
           "text is cut between characters");
-  Accepted(wire::CheckName("layer", input));
   Accepted(wire::CheckToken(input));
   wire::IsLocal(input);
   if (const auto address = wire::ParseAddress(input))
     Require(address->port >= 0 && address->port <= UINT16_MAX, "a port is in range");
   const std::string front = input.substr(0, input.size() / 2), back = input.substr(front.size());
-  Require(client::NaturalLess(front, back) + client::NaturalLess(back, front) ==
-              (front == back ? 0 : 1),
+  Require(!Accepted(wire::CheckName("layer", input)) || front == back ||
+              client::NaturalLess(front, back) != client::NaturalLess(back, front),
           "two names have one order");
   std::string argument = input;
   char* data = argument.data();

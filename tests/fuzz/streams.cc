@@ -158,8 +158,7 @@ void FuzzStreams(const std::string& input) {
   // Nobody else would end the wait.
   for (Step& step : *script.mutable_steps()) {
     for (v1::QuantizeRequest& request : *step.mutable_quantize()) {
-      if (request.start().has_writer_wait())
-        request.mutable_start()->mutable_writer_wait()->Clear();
+      if (request.has_start()) request.mutable_start()->mutable_writer_wait()->Clear();
     }
   }
   Player player(script);

@@ -122,7 +122,11 @@ def test_bad_sources_are_refused(client, tmp_path):
         quantd.aimet.encodings(floats)
     with pytest.raises(NotFoundError):
         quantd.aimet.encodings(tmp_path / "absent")
-    for content in (raw.read_bytes()[:-1], b"", b"some text of another kind"):
+    for content, cause in [
+        (raw.read_bytes()[:-1], "cut off"),
+        (b"", "empty"),
+        (b"some text of another kind", "not a safetensors file"),
+    ]:
         floats.write_bytes(content)
-        with pytest.raises(InvalidInputError, match="not a safetensors file"):
+        with pytest.raises(InvalidInputError, match=cause):
             quantd.aimet.encodings(floats)

@@ -70,7 +70,9 @@ class Gram:
                 packed[start : start + length] = row[:length]
                 start += length
         rows = np.full(width, int(self._rows), np.int64)
-        return Statistics(rows, self._low.cpu().numpy(), self._high.cpu().numpy(), gram=packed)
+        return Statistics(
+            rows=rows, min=self._low.cpu().numpy(), max=self._high.cpu().numpy(), gram=packed
+        )
 
 
 class Grams:

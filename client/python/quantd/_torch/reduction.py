@@ -167,9 +167,9 @@ class Reducer:
                 # NaN and infinity reach the range, where the writer finds and rejects them.
                 width = each.share.width
                 whole = Statistics(
-                    np.zeros(width, np.int64),
-                    np.zeros(width, np.float32),
-                    np.zeros(width, np.float32),
+                    rows=np.zeros(width, np.int64),
+                    min=np.zeros(width, np.float32),
+                    max=np.zeros(width, np.float32),
                 )
                 ours = slice(each.share.offset, each.share.offset + len(low))
                 whole.rows[ours], whole.min[ours], whole.max[ours] = rows, low, high

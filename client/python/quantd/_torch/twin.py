@@ -135,7 +135,7 @@ class Twin:
         if self._emulation is not None:
             self._emulation.undo()
         part = self._part({name.rpartition(".")[0] for name in self._dequantized})
-        self._emulation = Emulation(part, self._artifact, self._dequantized)
+        self._emulation = Emulation(part, self._artifact, self._dequantized, expert_inputs=True)
 
     def outputs(self) -> States:
         after: States = []

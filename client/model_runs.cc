@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
+#include <unordered_set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -92,7 +92,7 @@ absl::Status CheckCalls(const Connection& connection, const v1::SessionRef* sess
     start.set_allow_partial(options.allow_partial);
     start.set_dry_run(true);
     start.set_assume_gram(options.dry_run);
-    const auto replies = RunCall(connection, start, {}, options.call);
+    auto replies = RunCall(connection, start, {}, options.call);
     if (bundle.size() > 1 && Faults::MayBeOfOneUnit(replies.status())) {
       for (size_t i = bundle.size(); i-- > 0;) left.push_back(bundle.subspan(i, 1));
       continue;
@@ -101,11 +101,10 @@ absl::Status CheckCalls(const Connection& connection, const v1::SessionRef* sess
       if (faults.Add(replies.status(), start.unit())) continue;
       break;
     }
-    const v1::QuantizeResponse::Admitted& admitted = replies->admitted;
+    v1::QuantizeResponse::Admitted& admitted = replies->admitted;
     RETURN_IF_ERROR(rewrite.Declare(start.tensors(), admitted.admission()));
-    checked.encodings.insert(checked.encodings.end(), admitted.encodings().begin(),
-                             admitted.encodings().end());
-    report.mutable_layers()->MergeFrom(admitted.layers());
+    std::ranges::move(*admitted.mutable_encodings(), std::back_inserter(checked.encodings));
+    if (options.dry_run) report.mutable_layers()->MergeFrom(admitted.layers());
     report.set_peak_reserved_bytes(
         std::max(report.peak_reserved_bytes(), admitted.admission().reserved_bytes()));
     if (admitted.has_calibration()) *report.mutable_calibration() = admitted.calibration();
@@ -118,14 +117,13 @@ absl::Status CheckCalls(const Connection& connection, const v1::SessionRef* sess
   return faults.status();
 }
 
-void ListUnquantized(const Model& model, const std::vector<v1::Encoding>& encodings,
-                     const Rewrite& rewrite, v1::Report& report) {
-  std::set<std::string> quantized;
-  for (const v1::Encoding& encoding : encodings)
+void ListUnquantized(const Model& model, const ModelSink::Manifest& output, v1::Report& report) {
+  std::unordered_set<std::string> quantized;
+  for (const v1::Encoding& encoding : output.encodings)
     quantized.insert(wire::TensorName(encoding.tensor()));
-  for (const v1::TensorHeader& header : rewrite.Result()) {
+  for (const v1::TensorHeader& header : output.tensors) {
     const std::string name = wire::TensorName(header);
-    if (model.tensors.contains(name) && !quantized.contains(name)) report.add_unquantized(name);
+    if (!quantized.contains(name) && model.tensors.contains(name)) report.add_unquantized(name);
   }
 }
 
@@ -176,26 +174,28 @@ absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
   ASSIGN_OR_RETURN(const auto calls, Resolve(recipe, layers, units));
   Rewrite rewrite(model);
   RETURN_IF_ERROR(CheckCalls(connection, session, options, calls, checked, rewrite));
-  ASSIGN_OR_RETURN(const auto warnings,
-                   output.Check({rewrite.Result(), checked.encodings, model.metadata}));
+  const ModelSink::Manifest manifest = rewrite.Result(std::move(checked.encodings));
+  ASSIGN_OR_RETURN(const auto warnings, output.Check(manifest));
   checked.report.mutable_warnings()->Add(warnings.begin(), warnings.end());
 
   v1::Report& report = checked.report;
-  ListUnquantized(model, checked.encodings, rewrite, report);
+  ListUnquantized(model, manifest, report);
   report.set_model_bytes_before(rewrite.bytes_before());
   report.set_model_bytes_after(rewrite.bytes_after());
   report.set_dry_run(options.dry_run);
   if (!options.dry_run) {
-    report.clear_layers();
     std::vector<v1::QuantizeResponse::Result> results(checked.calls.size());
     const auto run = [&](size_t number, const TensorTraffic& traffic, const CallOptions& call) {
       ASSIGN_OR_RETURN(auto replies, RunCall(connection, checked.calls[number], traffic, call));
       results[number] = std::move(replies.result);
       return absl::OkStatus();
     };
-    RETURN_IF_ERROR(rewrite.Run(output, std::move(checked.encodings), run, options.concurrency,
-                                options.progress, options.call));
-    for (const auto& result : results) report.mutable_layers()->MergeFrom(result.layers());
+    RETURN_IF_ERROR(
+        rewrite.Run(output, manifest, run, options.concurrency, options.progress, options.call));
+    for (auto& result : results) {
+      for (v1::LayerReport& layer : *result.mutable_layers())
+        *report.add_layers() = std::move(layer);
+    }
     output.Describe(report);
   }
   FinishReport(report);
@@ -212,11 +212,12 @@ absl::StatusOr<std::vector<std::string>> WriteModel(const Model& model, ModelSin
   std::vector<v1::Unit> units;
   RETURN_IF_ERROR(output.Adapt(model, no_rules, units));
   Rewrite copy(model);
-  ASSIGN_OR_RETURN(auto warnings, output.Check({copy.Result(), model.encodings, model.metadata}));
+  const ModelSink::Manifest manifest = copy.Result(model.encodings);
+  ASSIGN_OR_RETURN(auto warnings, output.Check(manifest));
   const auto no_calls = [](size_t, const TensorTraffic&, const CallOptions&) {
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(copy.Run(output, model.encodings, no_calls, 1, nullptr, call));
+  RETURN_IF_ERROR(copy.Run(output, manifest, no_calls, 1, nullptr, call));
   RETURN_IF_ERROR(output.Commit());
   return warnings;
 }
@@ -254,7 +255,8 @@ absl::Status DequantizeModel(const Connection& connection, const Model& model, M
   };
   const std::unique_ptr<ModelSink> trainer = formats::ToTrainer(model, output);
   ModelSink& sink = trainer != nullptr ? *trainer : output;
-  RETURN_IF_ERROR(rewrite.Run(sink, {}, run, options.concurrency, options.progress, options.call));
+  RETURN_IF_ERROR(rewrite.Run(sink, rewrite.Result({}), run, options.concurrency, options.progress,
+                              options.call));
   return sink.Commit();
 }
 

@@ -44,11 +44,11 @@ absl::Status Rewrite::Declare(const Tensors& tensors, const v1::Admission& admis
   return absl::OkStatus();
 }
 
-std::vector<v1::TensorHeader> Rewrite::Result() const {
-  std::vector<v1::TensorHeader> headers;
-  headers.reserve(latest_.size());
-  for (const auto& [name, version] : latest_) headers.push_back(versions_[version].header);
-  return headers;
+ModelSink::Manifest Rewrite::Result(std::vector<v1::Encoding> encodings) const {
+  ModelSink::Manifest result{{}, std::move(encodings), model_.metadata, model_.files};
+  result.tensors.reserve(latest_.size());
+  for (const auto& [name, version] : latest_) result.tensors.push_back(versions_[version].header);
+  return result;
 }
 
 int64_t Rewrite::bytes_after() const {
@@ -63,7 +63,7 @@ int64_t Rewrite::InputBytes(const Step& step) const {
   return bytes;
 }
 
-absl::Status Rewrite::Run(ModelSink& output, std::vector<v1::Encoding> encodings, Call run,
+absl::Status Rewrite::Run(ModelSink& output, const ModelSink::Manifest& result, Call run,
                           int concurrency, const Progress& progress, const CallOptions& call) {
   constexpr int kMaxConcurrency = 256;
   if (concurrency < 1 || concurrency > kMaxConcurrency) {
@@ -88,7 +88,7 @@ absl::Status Rewrite::Run(ModelSink& output, std::vector<v1::Encoding> encodings
         needs.back().push_back(*maker);
     }
   }
-  RETURN_IF_ERROR(output.Begin({Result(), std::move(encodings), model_.metadata, model_.files}));
+  RETURN_IF_ERROR(output.Begin(result));
 
   int64_t done = 0;
   const auto advance = [&](int64_t bytes) {

@@ -28,7 +28,7 @@ class Rewrite {
   void Drop(const std::string& name) { latest_.erase(name); }
 
   // What the output will hold, in order of name.
-  std::vector<v1::TensorHeader> Result() const;
+  ModelSink::Manifest Result(std::vector<v1::Encoding> encodings) const;
   int64_t bytes_before() const { return bytes_before_; }
   int64_t bytes_after() const;
 
@@ -36,8 +36,8 @@ class Rewrite {
   using Call = absl::FunctionRef<absl::Status(size_t, const TensorTraffic&, const CallOptions&)>;
 
   // Makes the calls, and copies the tensors that none read. The output is then ready to commit.
-  absl::Status Run(ModelSink& output, std::vector<v1::Encoding> encodings, Call run,
-                   int concurrency, const Progress& progress, const CallOptions& call);
+  absl::Status Run(ModelSink& output, const ModelSink::Manifest& result, Call run, int concurrency,
+                   const Progress& progress, const CallOptions& call);
 
  private:
   // A tensor at one stage.

@@ -45,31 +45,35 @@ class CompressedTensorsSink final : public ModelSink {
   }
 
   absl::Status Begin(const Manifest& manifest) override {
-    RETURN_IF_ERROR(Check(manifest).status());
+    if (layout_.tensors.empty()) RETURN_IF_ERROR(Check(manifest).status());
     ASSIGN_OR_RETURN(folder_, OutputFolder::Create(path_));
-    std::ranges::sort(layout_.tensors, {},
-                      [](const StoredTensor& stored) { return wire::TensorName(stored.header); });
+    std::map<std::string, const StoredTensor*> by_name;
+    for (const StoredTensor& stored : layout_.tensors) {
+      if (!by_name.emplace(wire::TensorName(stored.header), &stored).second)
+        return Invalid("%s exists already, and would be overwritten; rename it",
+                       wire::TensorLabel(stored.header));
+    }
     // A layer's tensors stay in one shard, since loaders decompress them together.
     std::vector<std::vector<const StoredTensor*>> shards(1);
     int64_t filled = 0;
-    for (const StoredTensor& stored : layout_.tensors) {
-      ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(stored.header));
+    for (const auto& [name, stored] : by_name) {
+      ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(stored->header));
       if (filled > 0 && filled + bytes > options_.max_shard_bytes &&
-          shards.back().back()->header.layer() != stored.header.layer()) {
+          shards.back().back()->header.layer() != stored->header.layer()) {
         shards.emplace_back();
         filled = 0;
       }
-      shards.back().push_back(&stored);
+      shards.back().push_back(stored);
       filled += bytes;
       total_bytes_ += bytes;
     }
     places_.assign(manifest.tensors.size(), {});
     for (const auto& tensors : shards) {
-      RETURN_IF_ERROR(BeginShard(shards.size() == 1
-                                     ? "model.safetensors"
-                                     : absl::StrFormat("model-%05d-of-%05d.safetensors",
-                                                       shards_.size() + 1, shards.size()),
-                                 tensors));
+      const std::string name =
+          absl::StrFormat("model-%05d-of-%05d.safetensors", shards_.size() + 1, shards.size());
+      RETURN_IF_ERROR(BeginShard(shards.size() == 1 ? "model.safetensors" : name, tensors));
+      for (size_t i = 0; shards.size() > 1 && i < tensors.size(); ++i)
+        weight_map_[wire::TensorName(tensors[i]->header)] = name;
     }
     return absl::OkStatus();
   }
@@ -135,7 +139,6 @@ class CompressedTensorsSink final : public ModelSink {
     for (const StoredTensor* stored : tensors) headers.push_back(stored->header);
     RETURN_IF_ERROR(shard.Begin(headers, {{kWriterKey, "compressed-tensors"}}));
     for (size_t i = 0; i < tensors.size(); ++i) {
-      weight_map_[wire::TensorName(headers[i])] = name;
       if (tensors[i]->source) places_[*tensors[i]->source] = {&shard, i, tensors[i]->flip};
       RETURN_IF_ERROR(shard.Write(i, 0, tensors[i]->constant));
     }

@@ -3,7 +3,9 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <deque>
 #include <set>
+#include <unordered_set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -52,9 +54,13 @@ class Translator {
     for (const v1::Encoding& encoding : manifest_.encodings) {
       const std::string& layer = encoding.tensor().layer();
       const absl::StatusOr<ordered_json> scheme = AddLayer(encoding);
-      schemes_[layer] = scheme.value_or(nullptr);
-      if (scheme.ok()) WarnOfLoaders(encoding, *scheme);
-      if (!scheme.ok()) faults_[std::string(scheme.status().message())].push_back(Quote(layer));
+      if (!scheme.ok()) {
+        faults_[std::string(scheme.status().message())].push_back(Quote(layer));
+        continue;
+      }
+      const auto known = std::ranges::find(distinct_, *scheme);
+      schemes_[layer] = known != distinct_.end() ? &*known : &distinct_.emplace_back(*scheme);
+      WarnOfLoaders(encoding, *scheme);
     }
     for (const auto& [name, index] : left_) {
       const v1::TensorHeader& header = manifest_.tensors[index];
@@ -162,7 +168,7 @@ class Translator {
     if (const auto input = Claim(layer, "activation_scale"))
       store("input_scale", TypeOf(*input), {1}, *input);
     return ordered_json{
-        {"weights", weights},
+        {"weights", std::move(weights)},
         {"input_activations",
          encoding.has_activations() ? DescribeActivations(encoding.activations()) : nullptr},
         {"output_activations", nullptr},
@@ -255,21 +261,22 @@ class Translator {
   }
 
   ordered_json Config() const {
-    std::vector<ordered_json> groups;
+    std::vector<const ordered_json*> groups;
     std::vector<std::vector<std::string>> targets;
     std::vector<std::string> ignored;
     // What follows each dot of each name.
-    std::set<std::string> endings;
+    std::unordered_set<std::string_view> endings;
     for (const auto& [layer, scheme] : schemes_) {
       for (size_t dot = layer.find('.'); dot != std::string::npos; dot = layer.find('.', dot + 1)) {
-        endings.insert(layer.substr(dot + 1));
+        endings.insert(std::string_view(layer).substr(dot + 1));
       }
     }
     for (const auto& [layer, scheme] : schemes_) {
       const size_t index = std::ranges::find(groups, scheme) - groups.begin();
-      if (index == groups.size() && !scheme.is_null()) groups.push_back(scheme);
+      if (index == groups.size() && scheme != nullptr) groups.push_back(scheme);
       targets.resize(groups.size());
-      std::vector<std::string>& names = scheme.is_null() ? ignored : targets[index];
+      if (scheme != nullptr && distinct_.size() == 1) continue;
+      std::vector<std::string>& names = scheme == nullptr ? ignored : targets[index];
       // A loader may put a prefix before the checkpoint's names, as transformers does for a
       // base model's. It also finds the scheme of fused experts only by a pattern.
       const bool ambiguous = endings.contains(layer);
@@ -281,12 +288,12 @@ class Translator {
       }
     }
     ordered_json config = {{"quant_method", "compressed-tensors"},
-                           {"format", groups[0]["format"]},
+                           {"format", groups[0]->at("format")},
                            {"quantization_status", "compressed"}};
     for (size_t i = 0; i < groups.size(); ++i) {
-      if (groups[i]["format"] != groups[0]["format"]) config["format"] = "mixed-precision";
-      groups[i]["targets"] = groups.size() == 1 ? std::vector<std::string>{"Linear"} : targets[i];
-      config["config_groups"]["group_" + std::to_string(i)] = groups[i];
+      if (groups[i]->at("format") != groups[0]->at("format")) config["format"] = "mixed-precision";
+      ordered_json& group = config["config_groups"]["group_" + std::to_string(i)] = *groups[i];
+      group["targets"] = groups.size() == 1 ? std::vector<std::string>{"Linear"} : targets[i];
     }
     config["ignore"] = ignored;
     return config;
@@ -294,7 +301,8 @@ class Translator {
 
   const ModelSink::Manifest& manifest_;
   std::map<std::string, size_t> left_;
-  std::map<std::string, ordered_json> schemes_;  // Null for a matrix that is not quantized.
+  std::deque<ordered_json> distinct_;
+  std::map<std::string, const ordered_json*> schemes_;  // Null for a matrix that is not quantized.
   std::map<std::string, std::vector<std::string>> faults_;
   CompressedLayout layout_;
 };

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <unordered_set>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "client/formats/json.h"
 #include "kernels/status.h"
 #include "kernels/text.h"
@@ -149,25 +152,31 @@ absl::Status SafetensorsWriter::Begin(const std::vector<v1::TensorHeader>& tenso
   // Widest elements first, which leaves every tensor aligned.
   std::vector<size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t index) {
-    return ByteSize(wire::FromProto(tensors[index].dtype()), Shape{8}).value_or(0);
-  });
+  std::vector<int64_t> widths;
+  widths.reserve(tensors.size());
+  for (const v1::TensorHeader& tensor : tensors)
+    widths.push_back(ByteSize(wire::FromProto(tensor.dtype()), Shape{8}).value_or(0));
+  std::ranges::stable_sort(order, std::greater(), [&](size_t index) { return widths[index]; });
+  const auto text_of = [](const nlohmann::json& json) {
+    return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  };
   metadata.try_emplace("format", "pt");  // Some loaders refuse a file without it.
-  nlohmann::json header = {{kMetadataKey, metadata}};
+  // As text, since a tree of a hundred thousand tensors takes seconds to build.
+  std::string text = absl::StrCat("{", text_of(kMetadataKey), ":", text_of(metadata));
+  std::unordered_set<std::string> names = {kMetadataKey};
   starts_.assign(tensors.size(), 0);
   int64_t end = 0;
   for (const size_t index : order) {
     const v1::TensorHeader& tensor = tensors[index];
-    const std::string name = wire::TensorName(tensor);
-    if (header.contains(name))
-      return Invalid("a file cannot hold the tensor %s; rename it", Quote(name));
+    const auto [name, is_new] = names.insert(wire::TensorName(tensor));
+    if (!is_new) return Invalid("a file cannot hold the tensor %s; rename it", Quote(*name));
     ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(tensor));
     starts_[index] = std::exchange(end, end + bytes);
-    header[name] = {{"dtype", DTypeName(wire::FromProto(tensor.dtype()))},
-                    {"shape", wire::ToShape(tensor.shape())},
-                    {"data_offsets", {starts_[index], end}}};
+    absl::StrAppendFormat(&text, R"(,%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
+                          text_of(*name), DTypeName(wire::FromProto(tensor.dtype())),
+                          absl::StrJoin(tensor.shape(), ","), starts_[index], end);
   }
-  std::string text = header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  text += '}';
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t length = text.size();
   if (length > kMaxSafetensorsHeader) {

@@ -82,17 +82,41 @@ Void* CodesAt(Void* codes, const Grid& grid, int64_t element) {
   return ElementAt(codes, grid.storage, grid.packed ? element / 2 : element);
 }
 
-ErrorSums EncodeRow(const QuantizeOp& op, int64_t row, const Patch& patch, SegmentScales scales) {
+// How many of a patch's rows to take as one segment, since each has a fixed cost.
+int64_t RowsAtOnce(const Source& source, const Patch& patch) {
+  constexpr int64_t kLeastSegment = 8192;
+  const bool joinable = source.factors.forward == nullptr && patch.cols == source.layout.cols;
+  return joinable ? CeilDiv(kLeastSegment, patch.cols) : 1;
+}
+
+ErrorSums EncodeRows(const QuantizeOp& op, int64_t row, int64_t rows, const Patch& patch,
+                     SegmentScales scales) {
   const ScaleRule& rule = op.rule;
+  const BlockLayout& layout = op.source.layout;
   if (!rule.asymmetric && rule.zero_point == 0 && !rule.truncate) scales.zero_points = nullptr;
-  const int64_t element = row * op.source.layout.cols + patch.col;
-  Segment segment = SegmentAt(op.source, row, patch.col, patch.cols);
-  if (row + 1 < op.source.layout.rows) segment.lookahead = op.source.layout.cols;
+  const int64_t element = row * layout.cols + patch.col;
+  Segment segment = SegmentAt(op.source, row, patch.col, rows * patch.cols);
+  if (row + 2 * rows <= layout.rows) segment.lookahead = rows * layout.cols;
   ErrorSums sums;
   sums.Add(EncodeSegment(segment, scales, op.grid, CodesAt(op.codes, op.grid, element),
                          ElementAt(op.emulated, op.source.dtype, element)),
            element);
   return sums;
+}
+
+// For a tensor with one scale, or none.
+ErrorSums EncodeAlike(const QuantizeOp& op, const float* scale, const float* zero_point,
+                      ThreadPool& pool) {
+  const BlockLayout& layout = op.source.layout;
+  return Patches(layout.rows, layout.cols, kSegmentCols)
+      .Sum(pool, [&](const Patch& patch, ErrorSums& sums) {
+        const int64_t step = RowsAtOnce(op.source, patch);
+        for (int64_t row = patch.row; row < patch.end_row; row += step) {
+          const int64_t rows = std::min(step, patch.end_row - row);
+          sums.Add(
+              EncodeRows(op, row, rows, patch, {scale, zero_point, layout.rows * layout.cols}));
+        }
+      });
 }
 
 // Range, scale and round a segment at a time, so that memory is read once.
@@ -101,11 +125,14 @@ ErrorSums QuantizeFused(const QuantizeOp& op, int64_t unit, ThreadPool& pool) {
   const BlockLayout& layout = op.source.layout;
   const Patches patches(layout.rows, layout.cols, WholeUnits(kSegmentCols, 2 * unit));
   return patches.Sum(pool, [&](const Patch& patch, ErrorSums& sums) {
-    const int64_t blocks = patch.cols / layout.block_cols;
-    std::vector<float> low(blocks), high(blocks), scales(blocks), zero_points(blocks);
-    for (int64_t row = patch.row; row < patch.end_row; ++row) {
+    const int64_t step = RowsAtOnce(op.source, patch);
+    const int64_t most = step * patch.cols / layout.block_cols;
+    std::vector<float> low(most), high(most), scales(most), zero_points(most);
+    for (int64_t row = patch.row; row < patch.end_row; row += step) {
+      const int64_t rows = std::min(step, patch.end_row - row);
       const int64_t first = BlockAt(layout, row, patch.col);
-      const Segment segment = SegmentAt(op.source, row, patch.col, patch.cols);
+      const Segment segment = SegmentAt(op.source, row, patch.col, rows * patch.cols);
+      const int64_t blocks = segment.size / layout.block_cols;
       const bool given = op.min != nullptr;
       if (!given && op.rule.reads_signs()) {
         RangeOfRuns(segment, layout.block_cols, low.data(), high.data());
@@ -115,7 +142,8 @@ ErrorSums QuantizeFused(const QuantizeOp& op, int64_t unit, ThreadPool& pool) {
       sums.degenerate_blocks +=
           ChooseScales(op, first, blocks, given ? op.min + first : low.data(),
                        given ? op.max + first : high.data(), scales.data(), zero_points.data());
-      sums.Add(EncodeRow(op, row, patch, {scales.data(), zero_points.data(), layout.block_cols}));
+      sums.Add(
+          EncodeRows(op, row, rows, patch, {scales.data(), zero_points.data(), layout.block_cols}));
     }
   });
 }
@@ -137,12 +165,16 @@ ErrorSums QuantizeInPasses(QuantizeOp op, ThreadPool& pool) {
     sums.degenerate_blocks = ChooseScales(op, first, patch.cols, op.min + first, op.max + first,
                                           &scales[first], &zero_points[first]);
   });
+  if (blocks == 1) {
+    total.Add(EncodeAlike(op, scales.data(), zero_points.data(), pool));
+    return total;
+  }
   const Patches patches(layout.rows, layout.cols, kSegmentCols);
   total.Add(patches.Sum(pool, [&](const Patch& patch, ErrorSums& sums) {
     for (int64_t row = patch.row; row < patch.end_row; ++row) {
       const int64_t first = BlockAt(layout, row, patch.col);
-      sums.Add(EncodeRow(
-          op, row, patch,
+      sums.Add(EncodeRows(
+          op, row, 1, patch,
           {&scales[first], &zero_points[first], layout.block_cols, patch.col % layout.block_cols}));
     }
   }));
@@ -249,12 +281,7 @@ void Execute(const HistogramOp& op, ThreadPool& pool) {
 void Execute(const QuantizeOp& op, ThreadPool& pool) {
   const BlockLayout& layout = op.source.layout;
   if (op.grid.coding == Coding::kFixedPoint) {
-    const Patches patches(layout.rows, layout.cols, kPatchElements);
-    *op.sums = patches.Sum(pool, [&](const Patch& patch, ErrorSums& sums) {
-      for (int64_t row = patch.row; row < patch.end_row; ++row) {
-        sums.Add(EncodeRow(op, row, patch, {}));
-      }
-    });
+    *op.sums = EncodeAlike(op, nullptr, nullptr, pool);
     return;
   }
   const int64_t unit = layout.block_cols * op.rule.blocks_per_channel;

@@ -267,6 +267,12 @@ ErrorSums EncodeSegmentImpl(const Segment& segment, const SegmentScales& scales,
   for (int64_t begin = 0; begin < segment.size; begin += kTile) {
     const Segment tile = TileOf(segment, begin);
     tile_scales.MoveTo(begin, tile.size);
+    // So that the codes' lines arrive while the tile is being rounded.
+    const int64_t halving = grid.packed ? 1 : 0;
+    const std::byte* end = ElementAt(codes, grid.storage, (begin + tile.size) >> halving);
+    for (const std::byte* line = ElementAt(codes, grid.storage, begin >> halving); line < end;
+         line += 64)
+      __builtin_prefetch(line, 1);
     sums.Add(
         encode(tile, tile_scales, grid, words, restored, ElementAt(emulated, tile.dtype, begin)),
         begin);

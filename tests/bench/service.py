@@ -174,7 +174,8 @@ def against_llm_compressor(options):
         script = Path(__file__).with_name("peer_checkpoint.py")
         for preset in ("fp8", "w4a16"):
             ours = quantctl(source, preset)
-            peer = Process(output, options.peer_python, script, source, output, preset)
+            # Isolated, or transformers would take kernels.py for its own package of that name.
+            peer = Process(output, options.peer_python, "-I", script, source, output, preset)
             yield race_processes(options, f"1 GB to {preset}", ours, {"llm-compressor": peer}, 10)
             ratio = peer.peak / ours.peak
             yield Line(

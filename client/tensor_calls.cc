@@ -7,7 +7,6 @@
 #include <thread>
 
 #include "client/connection.h"
-#include "google/protobuf/util/message_differencer.h"
 #include "kernels/status.h"
 #include "proto/wire.h"
 
@@ -19,14 +18,13 @@ absl::Status BrokenProtocol(const char* what) {
                what);
 }
 
-absl::Status CheckAdmission(v1::Admission admission, int declared, const v1::Admission* expected) {
+absl::Status CheckAdmission(v1::Admission& admission, int declared, const v1::Admission* expected) {
   for (const int input : admission.inputs()) {
     if (input < 0 || input >= declared) return BrokenProtocol("asked for an undeclared tensor");
   }
   if (expected == nullptr) return absl::OkStatus();
-  admission.set_reserved_bytes(expected->reserved_bytes());
-  if (google::protobuf::util::MessageDifferencer::Equals(admission, *expected))
-    return absl::OkStatus();
+  admission.set_reserved_bytes(expected->reserved_bytes());  // That alone may differ.
+  if (admission.SerializeAsString() == expected->SerializeAsString()) return absl::OkStatus();
   return Unready(
       "the service planned other outputs than before; check that its replicas run one version");
 }
@@ -64,7 +62,7 @@ class TensorCall {
     RETURN_IF_ERROR(FailureIn(response));
     if (!response.has_admitted()) return BrokenProtocol("did not admit the call");
     replies.admitted = std::move(*response.mutable_admitted());
-    const v1::Admission& admission = replies.admitted.admission();
+    v1::Admission& admission = *replies.admitted.mutable_admission();
     RETURN_IF_ERROR(CheckAdmission(admission, start_.tensors_size(), traffic_.expected));
     complete_ = start_.dry_run();
     if (complete_) return absl::OkStatus();

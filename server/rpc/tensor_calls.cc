@@ -122,13 +122,13 @@ absl::Status CheckReplySize(const google::protobuf::Message& reply) {
 }
 
 // Admits the call and, unless it is a dry run, runs its job. `admitted` is the
-// reply, which the plan's admission is put into.
+// reply, if it has more than the plan's admission.
 template <class Request, class Response>
 absl::Status AdmitAndRun(Resources& resources, const Caller& caller,
                          const Duplex<Request, Response>& stream, const Plan& plan, const Job& job,
                          bool dry_run, Response admitted = {}) {
   const v1::Admission& admission = plan.admitted().admission();
-  *admitted.mutable_admitted()->mutable_admission() = admission;
+  if (!admitted.has_admitted()) *admitted.mutable_admitted()->mutable_admission() = admission;
   const std::string label =
       LayerLabel(plan.tensors()[admission.inputs().empty() ? 0 : admission.inputs(0)].layer());
   RETURN_IF_ERROR(Within(label, CheckReplySize(admitted)));
@@ -152,14 +152,16 @@ absl::Status Serve(Resources& resources, const Caller& caller,
   ASSIGN_OR_RETURN(Snapshot session, Snapshot::Take(resources.store, caller, start));
   ASSIGN_OR_RETURN(const Job job, PlanQuantize(start, resources.backend.Name(), plan, session));
   RETURN_IF_ERROR(plan.Seal());
-  v1::QuantizeResponse response;
-  v1::QuantizeResponse::Admitted& admitted = *response.mutable_admitted();
+  v1::QuantizeResponse first;
+  v1::QuantizeResponse::Admitted& admitted = *first.mutable_admitted();
   admitted = plan.admitted();
   admitted.mutable_revisions()->Add(session.revisions().begin(), session.revisions().end());
   if (session.session()) *admitted.mutable_calibration() = session.calibration();
-  RETURN_IF_ERROR(AdmitAndRun(resources, caller, stream, plan, job, start.dry_run(), response));
+  RETURN_IF_ERROR(
+      AdmitAndRun(resources, caller, stream, plan, job, start.dry_run(), std::move(first)));
   if (start.dry_run()) return absl::OkStatus();
 
+  v1::QuantizeResponse response;
   const auto& layers = plan.admitted().layers();
   *response.mutable_result()->mutable_layers() = layers;
   RETURN_IF_ERROR(CheckReplySize(response));

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "client/bundles.h"
+#include "client/formats/assets.h"
 #include "client/formats/nnue_trainer.h"
 #include "client/resolve.h"
 #include "client/rewrite.h"
@@ -146,6 +147,7 @@ absl::StatusOr<v1::Report> QuantizeModel(const Connection& connection,
         "the model is quantized already (%s is); start from the original, or dequantize it",
         wire::TensorLabel(model.encodings[0].tensor()));
   }
+  if (!model.files.empty()) RETURN_IF_ERROR(formats::CheckConfigBeside(model.files[0]));
   if (options.min_sqnr && (options.dry_run || !std::isfinite(*options.min_sqnr))) {
     return Invalid("a least SQNR of %g dB cannot be checked%s", *options.min_sqnr,
                    options.dry_run ? " in a dry run; leave one out" : "; give a finite one");

@@ -150,6 +150,9 @@ absl::Status RunObserve(Service& service, ObserveCommand command) {
 absl::Status RunQuantize(Service& service, QuantizeCommand command) {
   if (command.output.empty() && !command.options.dry_run) return Invalid("name the output with -o");
   ASSIGN_OR_RETURN(const Format format, ChooseFormat(command.output, command.format));
+  if (format != Format::kCompressedTensors && command.layout.compressed_tensors.max_shard_bytes !=
+                                                  CompressedTensorsOptions().max_shard_bytes)
+    return Invalid("the format %s is one file; leave --max-shard-size out", FormatName(format));
   ASSIGN_OR_RETURN(v1::Recipe recipe, LoadRecipe(command.recipe));
   if (command.group_size) RETURN_IF_ERROR(SetGroupSize(recipe, *command.group_size));
   ASSIGN_OR_RETURN(const Model model, OpenModel(command.input));
@@ -159,6 +162,11 @@ absl::Status RunQuantize(Service& service, QuantizeCommand command) {
   RETURN_IF_ERROR(CheckDistinct(service, command.output, used));
   ASSIGN_OR_RETURN(const auto output, NewSink(command.output, format, command.layout));
   used.push_back(command.output);
+  for (const auto& file : {command.report, command.saved_recipe}) {
+    if (!file || !formats::IsInside(*file, command.output)) continue;
+    return Invalid("%s is inside the output, which holds only the model; name a file beside it",
+                   Quote(*file));
+  }
   std::unique_ptr<formats::OutputFile> report_file;
   if (command.report) {
     RETURN_IF_ERROR(CheckDistinct(service, *command.report, used));

@@ -30,9 +30,9 @@ class CommandLine {
     AddQuantize();
     AddDequantize();
     AddSessions();
-    Command(app_, "presets", "List the built-in recipes, or print one", [this] {
-      return RunPresets(preset_);
-    }).add_option("NAME", preset_, "A preset or a recipe file");
+    app_.add_subcommand("presets", "List the built-in recipes, or print one")
+        ->callback([this] { chosen_ = [this] { return RunPresets(preset_); }; })
+        ->add_option("NAME", preset_, "A preset or a recipe file");
     Command(app_, "info", "Describe the server", [this] { return RunInfo(service_); });
   }
 
@@ -72,13 +72,14 @@ class CommandLine {
     const std::vector<CLI::Option*> remote = {
         command.add_flag("--tls", credentials.tls, "Use TLS, which the other --tls flags imply"),
         command.add_option("--tls-ca", credentials.tls_ca,
-                           "The server's CA (default: the system's)"),
+                           "The server's CA (default: $QUANTD_SERVER_CA, or the system's)"),
         command.add_option("--tls-cert", credentials.tls_cert, "A certificate for mutual TLS"),
         command.add_option("--tls-key", credentials.tls_key, "Its private key"),
         command.add_option("--tls-server-name", credentials.tls_server_name,
                            "The name in the server's certificate (default: the address's)"),
-        command.add_option("--token-file", credentials.token_file,
-                           "A file with a bearer token (default: $QUANTD_TOKEN)"),
+        command.add_option(
+            "--token-file", credentials.token_file,
+            "A file with a bearer token (default: $QUANTD_TOKEN_FILE, or $QUANTD_TOKEN)"),
         command.add_flag("--insecure", credentials.insecure,
                          "Allow sending the token without TLS")};
     for (CLI::Option* flag : remote) flag->group(kGroup);

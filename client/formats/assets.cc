@@ -18,17 +18,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kConfigName = "config.json";
+constexpr const char* kTemplatesFolder = "additional_chat_templates";
 constexpr const char* kQuantizationKey = "quantization_config";
-
-// Whether the file is one that goes with a model's weights: a tokenizer's, say.
-bool IsAsset(const std::string& name) {
-  constexpr const char* kEndings[] = {".json",     ".txt", ".model", ".jinja",
-                                      ".tiktoken", ".py",  ".md"};
-  return !name.starts_with('.') && !name.ends_with(".index.json") &&
-         (name.starts_with("LICENSE") || name.starts_with("NOTICE") ||
-          std::ranges::any_of(kEndings,
-                              [&](const char* ending) { return name.ends_with(ending); }));
-}
 
 // Python writes NaN and Infinity, which JSON lacks. Between reading and writing they are
 // strings that start with this.
@@ -54,13 +45,23 @@ absl::StatusOr<nlohmann::json> ParseConfig(const std::string& text) {
   ASSIGN_OR_RETURN(nlohmann::json config,
                    ParseJson(WithNumbersMarked(text), /*comments=*/true, kConfigLimits));
   if (!config.is_object()) return Invalid("it is not a model's configuration; restore it");
+  return config;
+}
+
+absl::Status CheckUnquantized(const nlohmann::json& config, const std::string& path) {
   const auto is_quantized = [](const nlohmann::json& part) {
     return part.contains(kQuantizationKey) && !part[kQuantizationKey].is_null();
   };
   // A model of several parts may have it in one, such as `text_config`.
-  if (is_quantized(config) || std::any_of(config.begin(), config.end(), is_quantized))
-    return Invalid("it is that of a model that is quantized already; start from the original");
-  return config;
+  if (!is_quantized(config) && std::none_of(config.begin(), config.end(), is_quantized))
+    return absl::OkStatus();
+  return Invalid("the model is quantized already, as the %s in %s says; start from the original",
+                 kQuantizationKey, Quote(path));
+}
+
+absl::StatusOr<nlohmann::json> ReadConfig(const std::string& path) {
+  ASSIGN_OR_RETURN(const std::string text, ReadText(path, kConfigLimits.bytes));
+  return Within(Quote(path), ParseConfig(text));
 }
 
 absl::Status CheckDownloaded(const std::string& path) {
@@ -83,6 +84,21 @@ absl::Status CopyFile(const std::string& from, const std::string& to) {
 }
 
 }  // namespace
+
+bool IsAsset(const std::string& name) {
+  static const LazyRE2 kAsset = {
+      R"((?is)(licen[cs]e|notice).*|[^.].*\.(json|txt|model(\.v\d+)?|spm|bpe|codes|tiktoken|jinja|py|md))",
+      RE2::Latin1};
+  return RE2::FullMatch(name, *kAsset) && !name.ends_with(".index.json");
+}
+
+absl::Status CheckConfigBeside(const std::string& checkpoint) {
+  const fs::path file(checkpoint);
+  if (!file.filename().string().starts_with("model")) return absl::OkStatus();
+  const std::string path = (file.parent_path() / kConfigName).string();
+  const absl::StatusOr<nlohmann::json> config = ReadConfig(path);
+  return config.ok() ? CheckUnquantized(*config, path) : absl::OkStatus();
+}
 
 absl::StatusOr<std::set<std::string>> NamesIn(const fs::path& folder) {
   std::set<std::string> names;
@@ -109,8 +125,11 @@ absl::StatusOr<Assets> Assets::Read(const std::string& folder) {
   Assets assets;
   assets.folder_ = folder;
   const std::string path = (assets.folder_ / *config).string();
-  ASSIGN_OR_RETURN(const std::string text, ReadText(path, kConfigLimits.bytes));
-  ASSIGN_OR_RETURN(assets.config_, Within(Quote(path), ParseConfig(text)));
+  ASSIGN_OR_RETURN(assets.config_, ReadConfig(path));
+  RETURN_IF_ERROR(CheckUnquantized(assets.config_, path));
+  if (names.contains(kTemplatesFolder))
+    assets.warnings_.push_back(
+        absl::StrCat("the folder ", kTemplatesFolder, " is not copied; copy it into the output"));
   std::error_code error;
   for (const std::string& name : names) {
     if (name == *config || !IsAsset(name) || fs::is_directory(assets.folder_ / name, error))

@@ -1,4 +1,6 @@
 // A Hugging Face checkpoint folder in the compressed-tensors format.
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <cstring>
 #include <set>
@@ -29,12 +31,16 @@ class CompressedTensorsSink final : public ModelSink {
 
   absl::Status Adapt(const Model& model, v1::Recipe& recipe,
                      std::vector<v1::Unit>& units) override {
+    if (model.files.size() == 1 &&
+        RE2::PartialMatch(model.files[0], R"(-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$)"))
+      return Invalid("%s is one shard of a model; name its folder", Quote(model.files[0]));
     if (options_.assets.empty() && !model.files.empty()) {
       options_.assets = fs::absolute(model.files[0]).parent_path().string();
     }
     ASSIGN_OR_RETURN(assets_, Assets::Read(options_.assets));
     RETURN_IF_ERROR(CheckTarget());
     ASSIGN_OR_RETURN(warnings_, AdaptToCompressedTensors(model, recipe, units));
+    std::ranges::copy(assets_.warnings(), std::back_inserter(warnings_));
     return absl::OkStatus();
   }
 

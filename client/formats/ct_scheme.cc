@@ -318,7 +318,7 @@ absl::Status AdaptRule(v1::Rule& rule) {
   if (rule.method().has_keep() || rule.method().kind_case() == v1::Method::KIND_NOT_SET)
     return absl::OkStatus();
   const v1::PerBlock& given = rule.method().per_block();
-  const int32_t middle = (given.has_quant_min() ? given.quant_min() : -7) +
+  const int64_t middle = int64_t{given.has_quant_min() ? given.quant_min() : -7} +
                          (given.has_quant_max() ? given.quant_max() : 7);
   if (!rule.method().has_per_block() || given.scale_bits() > 0 || given.asymmetric() ||
       (middle + 1) / 2 != 0) {

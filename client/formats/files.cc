@@ -123,6 +123,13 @@ absl::Status CheckDistinct(const std::string& output, const std::vector<std::str
   return absl::OkStatus();
 }
 
+bool IsInside(const std::string& path, const std::string& folder) {
+  std::error_code error;
+  const auto relative = std::filesystem::relative(std::filesystem::absolute(path, error),
+                                                  std::filesystem::absolute(folder, error), error);
+  return !folder.empty() && !relative.empty() && *relative.begin() != ".." && relative != ".";
+}
+
 OutputFile::OutputFile(const std::string& path) : path_(path) {
   const std::filesystem::path folder = std::filesystem::path(path).parent_path();
   folder_ = folder.empty() ? "." : folder.string();

@@ -39,6 +39,9 @@ absl::StatusOr<std::string> ReadText(const std::string& path, int64_t limit);
 // InvalidArgument if writing `output` would replace one of `others`.
 absl::Status CheckDistinct(const std::string& output, const std::vector<std::string>& others);
 
+// Whether `path` is somewhere under `folder`. Neither need exist.
+bool IsInside(const std::string& path, const std::string& folder);
+
 // A file that is written beside its path, and takes that name only on Commit.
 // Where the file system allows it has no name until then, so that not even a
 // killed process leaves it behind.

@@ -1,4 +1,6 @@
 // The store's units and reports: messages kept whole, under a name.
+#include <random>
+
 #include "absl/strings/str_cat.h"
 #include "server/store/tables.h"
 
@@ -59,6 +61,9 @@ absl::Status Store::PutReports(const SessionKey& key, const std::vector<v1::Laye
     for (const v1::LayerReport& report : reports) {
       RETURN_IF_ERROR(PutDocument(scope, "reports", report.name(), report));
     }
+    // Counting them on every call would make a model's run quadratic.
+    constexpr size_t kReportsPerCount = 1024;
+    if (std::random_device()() % kReportsPerCount >= reports.size()) return absl::OkStatus();
     return scope.CheckRows("reports", "quantized layers", wire::kMaxLayers);
   });
 }

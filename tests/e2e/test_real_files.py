@@ -128,6 +128,33 @@ def test_data_needs_no_alignment(quantize):
 def test_a_wrong_file_is_named_for_what_it_is(quantize, name, content, refusal):
     Path("a model", name).write_bytes(content)
     quantize(refusal=refusal)
+    if refusal == "quantized already":
+        quantize("out.safetensors", refusal=refusal)
+
+
+def test_every_kind_of_tokenizer_is_copied(quantize):
+    names = {"source.spm", "bpe.codes", "vocab.bpe", "tokenizer.model.v3", "LICENCE", "license.rst"}
+    for name in names | {"optimizer.pt", "._vocab.json"}:
+        Path("a model", name).write_text("text")
+    quantize()
+    assert set(files("out")) == names | {"config.json", "model.safetensors", "tokenizer.json"}
+
+
+def test_one_shard_is_not_taken_for_the_model(quantize):
+    shard = Path("a model/model.safetensors").rename("a model/model-00001-of-00010.safetensors")
+    quantize(source=shard, refusal="one shard")
+    quantize("part.safetensors", shard)
+
+
+def test_flags_that_do_not_go_with_the_output_are_refused_first(quantize, quantctl):
+    Path("out").mkdir()
+    command = ["quantize", "a model", "--recipe", "fp8", "-o"]
+    assert "inside the output" in quantctl(*command, "out/", "--report", "out/r", status=1).stderr
+    assert (
+        "one file"
+        in quantctl(*command, "o.safetensors", "--max-shard-size", "1MB", status=1).stderr
+    )
+    quantctl(*command, "out", "--report", "out.json")
 
 
 def test_pickles_and_outputs_are_no_inputs(quantize):

@@ -262,3 +262,11 @@ def test_units_in_flight_change_nothing_and_load_each_tensor_once(client):
     assert results[0] == results[1]
     with pytest.raises(quantd.InvalidInputError, match="concurrency is 0"):
         client.quantize({"a.weight": weights[0]}, "int4", concurrency=0)
+
+
+def test_one_alias_and_a_units_file_are_not_taken_letter_by_letter(session, tmp_path):
+    session.observe("q", np.ones(2, np.float32), aliases="k_proj")
+    assert session.entries()[0]["aliases"] == ["k_proj"]
+    (tmp_path / "units.json").write_text('{"units": [{"consumers": [{"layer": "q"}]}]} // One.')
+    session.set_units(str(tmp_path / "units.json"))
+    assert session.units() == [{"consumers": [{"layer": "q"}]}]

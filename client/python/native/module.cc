@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "client/formats/assets.h"
 #include "client/formats/sinks.h"
 #include "client/model_runs.h"
 #include "client/python/native/bridge.h"
@@ -454,6 +455,13 @@ NB_MODULE(_native, module) {
   module.def("from_dlpack", python::FromDlpack);
   module.def("format_of", [](const std::string& output, const std::string& name) {
     return quantd::FormatName(python::Unwrap(quantd::ChooseFormat(output, name)));
+  });
+  module.def("is_asset", quantd::formats::IsAsset);
+  module.def("load_units", [](const std::string& path) {
+    std::vector<std::string> texts;
+    for (const auto& unit : python::Unwrap(quantd::LoadUnits(path)))
+      texts.push_back(quantd::ToJson(unit));
+    return texts;
   });
   module.def("report_text",
              [](const std::string& json) { return quantd::ReportText(python::ParseReport(json)); });

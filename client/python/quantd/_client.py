@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from quantd import _native
@@ -13,7 +13,7 @@ from quantd._files import PathLike
 from quantd._nnue import clip_in_place
 from quantd._progress import Progress
 from quantd._report import Artifact, Report
-from quantd._runs import Recipe, Run, dequantize
+from quantd._runs import Recipe, Run, Units, dequantize, unit_list
 from quantd._tensors import Tensor, as_tensor
 from quantd._writer import ARRAYS, Role, Statistics, Writer
 
@@ -29,7 +29,7 @@ class QuantizeOptions(TypedDict, total=False):
 
     format: Literal["raw", "compressed-tensors", "nnue"] | None
     group_size: int | None
-    units: Sequence[Mapping[str, Any]] | None
+    units: Units | None
     assets: PathLike | None
     engine: str | None
     description: str | None
@@ -148,9 +148,9 @@ class Session:
     def units(self) -> list[dict[str, Any]]:
         return _records(self._native.units())
 
-    def set_units(self, units: Sequence[Mapping[str, Any]], timeout: float | None = None) -> None:
+    def set_units(self, units: Units, timeout: float | None = None) -> None:
         """Replaces the session's units."""
-        self._native.set_units(json.dumps({"units": list(units)}), timeout)
+        self._native.set_units(json.dumps({"units": unit_list(units)}), timeout)
 
     def summary(self) -> Report:
         """The latest report of each layer that was quantized in the session."""

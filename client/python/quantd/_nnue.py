@@ -36,7 +36,7 @@ def clip_in_place(
     if not clipped:
         raise InvalidInputError(
             "the model has no weights such as layer_stacks.l1.linear.weight; give the trainer's "
-            "model, or use clip() on each layer"
+            "model, or use clip_weights on each layer"
         )
     # Only now, so that a bad layer leaves every layer as it was.
     for name, (values, _) in clipped.items():

@@ -19,7 +19,16 @@ from quantd._progress import Progress, progress_bar
 from quantd._report import Artifact, Report
 from quantd._tensors import LazyTensor, Tensor, as_tensor, type_code
 
+Units = Sequence[Mapping[str, Any]] | PathLike
 Recipe = PathLike | Mapping[str, Any]  # A preset, a JSON file, or what that would hold.
+
+
+def unit_list(units: Units) -> list[dict[str, Any]]:
+    if isinstance(units, str | os.PathLike):
+        return [json.loads(text) for text in _native.load_units(os.fspath(units))]
+    if isinstance(units, Mapping):
+        raise InvalidInputError('the units are a dict; give the list under its "units", or a file')
+    return [dict(unit) for unit in units]
 
 
 def _native_model(source: Any) -> _native.Model:
@@ -91,7 +100,7 @@ class Run:
     output: PathLike | None = None  # None keeps the result in the report.
     format: str | None = None  # By default, as the output's name says.
     group_size: int | None = None
-    units: Sequence[Mapping[str, Any]] | None = None  # Default: the session's.
+    units: Units | None = None  # Default: the session's.
     assets: PathLike | None = None  # The folder with config.json and the tokenizer's files.
     engine: str | None = None  # For a net: the Stockfish release, such as "15.1".
     description: str | None = None  # For a net's header.
@@ -108,7 +117,7 @@ class Run:
     def stored_units(self) -> list[dict[str, Any]]:
         """The units that the run would use."""
         if self.units is not None:
-            return [dict(unit) for unit in self.units]
+            return unit_list(self.units)
         return [] if self.session is None else list(json.loads(self.session.units()))
 
     def on(self, model: Any) -> Report:
@@ -165,7 +174,7 @@ class Run:
         options.format = self.format or ""
         options.assets = None if self.assets is None else os.fspath(self.assets)
         options.group_size = self.group_size
-        options.units = None if self.units is None else json.dumps({"units": list(self.units)})
+        options.units = None if self.units is None else json.dumps({"units": unit_list(self.units)})
         options.engine = None if self.engine is None else str(self.engine)
         options.description = self.description
         options.min_sqnr = self.min_sqnr

@@ -53,6 +53,10 @@ class Statistics:
     gram: npt.NDArray[np.float64] | None = None
 
 
+def _names(aliases: Sequence[str]) -> list[str]:
+    return [aliases] if isinstance(aliases, str) else list(aliases)
+
+
 class Writer:
     """One rank's batches. Each counts once, through outages and restarts. Thread-safe.
 
@@ -85,7 +89,12 @@ class Writer:
         tensor = as_tensor(batch, f'the batch of layer "{layer}"')
         observer = (channel_axis, moments, list(block_shape), column_offset, full_width, histogram)
         self._native.observe(
-            layer, role, list(aliases), (tensor.dtype, tensor.shape, tensor.data), observer, timeout
+            layer,
+            role,
+            _names(aliases),
+            (tensor.dtype, tensor.shape, tensor.data),
+            observer,
+            timeout,
         )
 
     def observe_statistics(
@@ -105,7 +114,7 @@ class Writer:
         ]
         shapes = list(statistics.tensor_shape), list(statistics.block_shape)
         self._native.observe_statistics(
-            layer, role, list(aliases), arrays, statistics.channel_axis, *shapes, timeout
+            layer, role, _names(aliases), arrays, statistics.channel_axis, *shapes, timeout
         )
 
     def flush(self, timeout: float | None = None) -> None:

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import torch
 
+from quantd import _native
 from quantd._errors import InvalidInputError
 
-# Tokenizers, chat templates, processors and a model's own code.
-_SUFFIXES = {".json", ".txt", ".model", ".tiktoken", ".jinja", ".py"}
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -26,7 +25,7 @@ def write_assets(model: torch.nn.Module, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     if source := _source_of(config.name_or_path, getattr(config, "_commit_hash", None)):
         for file in source.iterdir():
-            if file.is_file() and file.suffix in _SUFFIXES and ".index." not in file.name:
+            if file.is_file() and _native.is_asset(file.name):
                 shutil.copyfile(file, folder / file.name)
     if config.name_or_path and not any((folder / name).exists() for name in _TOKENIZER_FILES):
         warnings.warn(

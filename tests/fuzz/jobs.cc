@@ -12,13 +12,13 @@ namespace quantd::fuzz {
 namespace {
 
 const Client& Embedded() {
-  static server::Server* const server =
+  // Stopped at exit, or LeakSanitizer takes gRPC's running threads for leaks.
+  static const auto server =
       server::Server::Start(
           {.store = "sqlite::memory:", .backend = "cpu", .threads = 1, .memory_budget = 64 << 20})
-          .value()
-          .release();
-  static const Client* const client = new Client(server->InProcessChannel());
-  return *client;
+          .value();
+  static const Client client(server->InProcessChannel());
+  return client;
 }
 
 void QuantizeAndRestore(const Job& job, const Model& model) {

@@ -3,8 +3,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -126,7 +126,7 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
   printer.SetSingleLineMode(true);
   printer.SetUseShortRepeatedPrimitives(true);
   if (!printer.PrintToString(*message, &text) || text.size() > max_size) return size;
-  std::memcpy(data, text.data(), text.size());
+  std::ranges::copy(text, data);
   return text.size();
 }
 // NOLINTEND(readability-identifier-naming)

@@ -151,7 +151,8 @@ class Mutator {
   // Sets the field, or adds to it.
   void Set(Message& message, const FieldDescriptor& field) {
     const auto put = [&](auto set, auto add, auto value) {
-      (message.GetReflection()->*(field.is_repeated() ? add : set))(&message, &field, value);
+      (message.GetReflection()->*(field.is_repeated() ? add : set))(&message, &field,
+                                                                    std::move(value));
     };
     const Reflection& reflection = *message.GetReflection();
     switch (field.cpp_type()) {

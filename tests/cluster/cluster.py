@@ -36,7 +36,7 @@ class Cluster(contextlib.ExitStack):
             "tls_cert": credentials.cert("replica"),
             "tls_key": credentials.key("replica"),
             "tls_client_ca": credentials.cert("ca"),
-            "tokens": credentials.tokens_file,
+            "tenants": credentials.tenants_file,
             "drain_delay": "1s",
         } | flags
         self.replicas = [self.new_replica(f"replica{number}") for number in (1, 2, 3)]

@@ -14,9 +14,9 @@ class Credentials:
         self.wrong_token = secrets.token_hex(16)
         self.database_password = secrets.token_hex(16)
 
-        self.tokens_file = folder / "tenants.json"
+        self.tenants_file = folder / "tenants.json"
         tenants = [{"name": name, "tokens": [token]} for name, token in self.tokens.items()]
-        self.tokens_file.write_text(json.dumps({"tenants": tenants}))
+        self.tenants_file.write_text(json.dumps({"tenants": tenants}))
         self.token_file = folder / "token"
         self.token_file.write_text(self.tokens["ours"] + "\n")
 

@@ -83,6 +83,7 @@ absl::StatusOr<WriterCensus> TakeCensus(SessionScope& scope) {
                                      " ORDER BY name LIMIT $2"),
                         {scope.id, int64_t{WriterCensus::kMaxNames}}));
     std::vector<std::string> names;
+    names.reserve(rows.size());
     for (const Row& row : rows) names.push_back(row[0].bytes);
     return names;
   };

@@ -1,9 +1,13 @@
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "server/flags.h"
 #include "server/http.h"
@@ -14,10 +18,19 @@ namespace {
 
 using quantd::server::LogLevel;
 
+struct Environment {
+  std::vector<std::string> flags;
+  std::set<std::string> unread;  // Names that start as ours do.
+};
+
 // Makes each flag --foo-bar also the variable QUANTD_FOO_BAR. The library's own
 // way of doing that ignores a bad value.
-std::vector<std::string> FlagsFromEnvironment(CLI::App& app) {
-  std::vector<std::string> flags;
+Environment ReadEnvironment(CLI::App& app) {
+  Environment found;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (text.starts_with("QUANTD_")) found.unread.emplace(text.substr(0, text.find('=')));
+  }
   for (CLI::Option* option : app.get_options()) {
     if (option == app.get_help_ptr() || option == app.get_version_ptr()) continue;
     option->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
@@ -25,9 +38,11 @@ std::vector<std::string> FlagsFromEnvironment(CLI::App& app) {
     const std::string variable =
         "QUANTD_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
     const char* value = std::getenv(variable.c_str());
-    if (value != nullptr && *value != '\0') flags.push_back(absl::StrCat("--", name, "=", value));
+    if (value != nullptr && *value != '\0')
+      found.flags.push_back(absl::StrCat("--", name, "=", value));
+    found.unread.erase(variable);
   }
-  return flags;
+  return found;
 }
 
 int Fail(const absl::Status& status) {
@@ -83,7 +98,7 @@ int RunServer(int argc, char** argv) {
       ->check(CLI::IsMember(levels))
       ->default_str("info");
   app.footer("Each flag is also an environment variable: --store is QUANTD_STORE. The flag wins.");
-  std::vector<std::string> arguments = FlagsFromEnvironment(app);
+  auto [arguments, unread] = ReadEnvironment(app);
   arguments.insert(arguments.end(), argv + 1, argv + argc);
   const bool showed_password = quantd::server::HidePasswords({argv, argv + argc});
   try {
@@ -101,6 +116,12 @@ int RunServer(int argc, char** argv) {
   if (showed_password) {
     (*server)->log().Write(LogLevel::kWarning, "password shown",
                            {{"message", quantd::server::kPasswordWarning}});
+  }
+  // Not an error, since clients' variables and Kubernetes' service links start the same way.
+  if (!unread.empty()) {
+    (*server)->log().Write(LogLevel::kWarning, "variables ignored",
+                           {{"names", absl::StrJoin(unread, " ")},
+                            {"message", "no flag has these names; see quantd --help"}});
   }
   absl::StatusOr<std::unique_ptr<quantd::server::HttpPort>> http = nullptr;
   if (!http_address.empty()) http = quantd::server::HttpPort::Open(http_address, **server);

@@ -65,3 +65,10 @@ def test_a_flag_beats_its_variable_and_a_bad_variable_is_an_error(build, start_s
             build / "bin/quantd", env=usual | variables, capture_output=True, text=True, timeout=60
         )
         assert done.returncode and message in done.stderr
+
+
+def test_a_misspelt_variable_is_named_without_its_value(start_server):
+    server = start_server(QUANTD_TENANT="hunter2", QUANTD_THREADS="1")
+    names = server.events("variables ignored")[0]["names"].split()
+    assert "QUANTD_TENANT" in names and "QUANTD_THREADS" not in names
+    assert "hunter2" not in server.log.read_text()

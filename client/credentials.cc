@@ -40,9 +40,13 @@ absl::StatusOr<std::string> Checked(absl::string_view text) {
 }
 
 absl::StatusOr<std::string> ReadToken(const std::string& path) {
-  const absl::StatusOr<std::string> text = formats::ReadText(path, 1 << 16);
+  constexpr int64_t kMaxBytes = 1 << 16;
+  const absl::StatusOr<std::string> text = formats::ReadText(path, kMaxBytes);
   // The name is not repeated, in case it is the token itself.
-  if (!text.ok()) return Invalid("cannot read the token file; give the path of a short text file");
+  if (!text.ok()) {
+    return Invalid("cannot read the token file; give the path of a text file of at most %s",
+                   ByteString(kMaxBytes));
+  }
   return Within("the token file " + Quote(path), Checked(*text));
 }
 

@@ -76,9 +76,13 @@ absl::StatusOr<std::string> ReadSecret(const char* what, const std::string& path
   while (file && std::ssize(text) <= kMaxSecretBytes) {
     text.append(piece, file.read(piece, sizeof piece).gcount());
   }
+  if (std::ssize(text) > kMaxSecretBytes) {
+    return Invalid("the %s is larger than %s; check that it is the right file", what,
+                   ByteString(kMaxSecretBytes));
+  }
   if (file.eof()) return text;
   return Invalid("cannot read the %s: %s; give the path of a file, not its contents", what,
-                 file ? "it is too large" : std::generic_category().message(errno));
+                 std::generic_category().message(errno));
 }
 
 absl::Status CheckToken(absl::string_view token) {

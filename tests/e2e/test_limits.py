@@ -6,6 +6,7 @@ import os
 import resource
 import sqlite3
 import struct
+import subprocess
 from pathlib import Path
 
 import grpc
@@ -94,7 +95,48 @@ def test_endless_text_files(capped):
     capped("quantize", "m.safetensors", "-o", "out", "--recipe", "fp8", refusal="larger than 16")
 
 
-# Copies the store's one row of a table, under other names, until there is room for just one more.
+def test_secret_files(build, quantctl):
+    Path("tenants").write_text(" " * ((4 << 20) + 1))
+    command = [build / "bin/quantd", "--listen", "127.0.0.1:0", "--store", "sqlite:db"]
+    for flags in (["--tenants", "tenants"], ["--tls-cert", "/dev/zero", "--tls-key", "/dev/zero"]):
+        done = subprocess.run(
+            command + flags, capture_output=True, text=True, timeout=60, preexec_fn=cap
+        )
+        assert done.returncode == 1 and "larger than 4.0 MiB" in done.stderr
+    flags = ["--server", "unix:absent", "--token-file", "/dev/zero"]
+    assert "64.0 KiB" in quantctl("sessions", "list", *flags, status=1, preexec_fn=cap).stderr
+
+
+def test_nets(capped):
+    Path("large.nnue").write_bytes(struct.pack("<I", 0x7AF32F20))
+    os.truncate("large.nnue", (3 << 30) + 1)
+    capped("dequantize", "large.nnue", "-o", "o.safetensors", refusal="larger than 3.0 GiB")
+
+    l1, header, end = 32_768 + 128, {}, 0
+    shapes = {"input.weight": [22_528, l1 + 8], "input.bias": [l1 + 8]}
+    for layer, rows, columns in [("l1", 16, l1), ("l2", 32, 30), ("output", 1, 32)]:
+        shapes[f"layer_stacks.{layer}.weight"] = [8 * rows, columns]
+        shapes[f"layer_stacks.{layer}.bias"] = [8 * rows]
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * int(np.prod(shape))
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    write_header(header, b"")
+    os.truncate("m.safetensors", os.path.getsize("m.safetensors") + end)
+    capped("quantize", "m.safetensors", "-o", "o.nnue", "--recipe", "nnue", refusal="32768 at most")
+
+
+def fill(table, limit):
+    """Copies the table's one row, under other names, until there is room for just one more."""
+    with contextlib.closing(sqlite3.connect("db")) as store, store:
+        columns = [row[1] for row in store.execute(f"PRAGMA table_info({table})")]
+        values = ", ".join({"id": "NULL", "name": "'copy' || i"}.get(c, c) for c in columns)
+        store.execute(
+            "WITH RECURSIVE n(i) AS (SELECT 3 UNION ALL SELECT i + 1 FROM n WHERE i < ?) "
+            f"INSERT INTO {table} SELECT {values} FROM n, (SELECT * FROM {table} LIMIT 1)",
+            [limit],
+        )
+
+
 @pytest.mark.parametrize(
     ("table", "limit", "flag"),
     [
@@ -109,25 +151,53 @@ def test_what_a_store_holds(capped, table, limit, flag):
         capped("observe", "m.safetensors", *sum(flags.items(), ()), **expected)
 
     observe("first")
-    with contextlib.closing(sqlite3.connect("db")) as store, store:
-        columns = [row[1] for row in store.execute(f"PRAGMA table_info({table})")]
-        values = ", ".join({"id": "NULL", "name": "'copy' || i"}.get(c, c) for c in columns)
-        store.execute(
-            "WITH RECURSIVE n(i) AS (SELECT 3 UNION ALL SELECT i + 1 FROM n WHERE i < ?) "
-            f"INSERT INTO {table} SELECT {values} FROM n, (SELECT * FROM {table} LIMIT 1)",
-            [limit],
-        )
+    fill(table, limit)
     observe("last")
     observe("beyond", refusal=str(limit))
     observe("last")
 
 
-def test_messages(start_server, protocol):
-    server = start_server("--backend", "cpu", "--memory-budget", "256MiB", preexec_fn=cap)
-    channel = grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)])
-    stub = protocol("service_pb2_grpc").QuantizationServiceStub(channel)
+@pytest.fixture
+def stub(start_server, protocol, tmp_path, monkeypatch):
+    """Of a capped server that has a session "s", in the store "db"."""
+    monkeypatch.chdir(tmp_path)
+    flags = ["--backend", "cpu", "--memory-budget", "256MiB", "--store", "sqlite:db"]
+    server = start_server(*flags, preexec_fn=cap)
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub = protocol("service_pb2_grpc").QuantizationServiceStub(channel)
+        stub.CreateSession(protocol("management_pb2").CreateSessionRequest(name="s"))
+        yield stub
+
+
+def test_units_in_a_session(stub, protocol):
+    def add(layer):
+        request = {"session": {"name": "s"}, "units": [{"consumers": [{"layer": layer}]}]}
+        stub.SetUnits(protocol("management_pb2").SetUnitsRequest(**request, append=True))
+
+    add("first")
+    fill("units", 1 << 20)
+    add("last")
+    with pytest.raises(grpc.RpcError, match="1048576"):
+        add("beyond")
+
+
+def test_quantized_layers_in_a_session(stub, protocol):
+    def quantize(layers):
+        weight = {"role": "weight", "dtype": "DATA_TYPE_F32", "shape": [1, 1]}
+        tensors = [{"layer": f"l{i}", **weight} for i in range(layers)]
+        messages = [{"start": {"rule": INT8, "tensors": tensors, "session": {"name": "s"}}}]
+        messages += [{"chunk": {"tensor": i, "data": bytes(4)}} for i in range(layers)]
+        list(stub.Quantize(protocol("quantize_pb2").QuantizeRequest(**m) for m in messages))
+
+    quantize(1)
+    fill("reports", (1 << 20) - 1022)
+    quantize(1024)
+    with pytest.raises(grpc.RpcError, match="1048576"):
+        quantize(1025)
+
+
+def test_messages(stub, protocol):
     management, session = protocol("management_pb2"), {"name": "s"}
-    stub.CreateSession(management.CreateSessionRequest(name="s"))
 
     def quantize(*shapes):
         tensors = [
@@ -137,11 +207,11 @@ def test_messages(start_server, protocol):
         start = {"rule": INT8, "tensors": tensors, "unit": {"consumers": [{"layer": "l0"}]}}
         list(stub.Quantize(iter([protocol("quantize_pb2").QuantizeRequest(start=start)])))
 
-    def observe(role="ROLE_INPUT", parts=1, **content):
+    def observe(role="ROLE_INPUT", parts=1, last=None, **content):
         part = {"key": {"layer": "a", "role": role}, "number": 1, "batches": 1, **content}
         messages = [
             {"open": {"session": session, "writer": "w"}},
-            {"batch": {"first": 1, "last": parts, "parts": [part] * parts}},
+            {"batch": {"first": 1, "last": last or parts, "parts": [part] * parts}},
         ]
         list(stub.Observe(protocol("observe_pb2").ObserveRequest(**m) for m in messages))
 
@@ -159,6 +229,8 @@ def test_messages(start_server, protocol):
         (lambda: quantize([1 << 21, 1 << 20]), "4.0 TiB"),
         (lambda: quantize([1, 1 << 32]), "budget"),
         (lambda: observe(parts=16_385, reduced={"width": 1}), "16384"),
+        (lambda: observe(aliases=["b"] * 16_385, raw=raw(1)), "16384"),
+        (lambda: observe(last=(1 << 40) + 1, raw=raw(1)), "2^40"),
         (lambda: observe(raw=raw(1 << 26)), "512.0 MiB"),
         (lambda: observe(raw=raw(1 << 24)), "budget"),
         (lambda: observe("ROLE_GRAM", raw=raw(65_537)), "65536"),
@@ -170,4 +242,19 @@ def test_messages(start_server, protocol):
         with pytest.raises(grpc.RpcError) as refused:
             call()
         assert refusal in refused.value.details()
-    channel.close()
+
+
+def test_aliases_of_a_layer(stub, protocol):
+    part = {
+        "key": {"layer": "a", "role": "ROLE_INPUT"},
+        "aliases": [f"{i:1000}" for i in range(1100)],
+        "raw": {"dtype": "DATA_TYPE_F32", "shape": [1, 1]},
+    }
+    messages = [
+        {"open": {"session": {"name": "s"}, "writer": "w"}},
+        {"batch": {"first": 1, "last": 1, "parts": [part]}},
+        {"data": bytes(4)},
+        {"finish": {}},
+    ]
+    *_, last = stub.Observe(protocol("observe_pb2").ObserveRequest(**m) for m in messages)
+    assert ["1048576" in each.message for each in last.ack.rejections] == [True]

@@ -109,7 +109,7 @@ int RunServer(int argc, char** argv) {
 
   const sigset_t stop_signals = quantd::server::BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);
-  quantd::server::TuneProcess();
+  quantd::server::TuneProcess(/*arenas=*/4);  // Many would outgrow the memory budget.
 
   const auto server = quantd::server::Server::Start(options);
   if (!server.ok()) return Fail(server.status());

@@ -188,15 +188,14 @@ std::shared_ptr<grpc::Channel> Server::InProcessChannel() {
   return parts_->grpc->InProcessChannel(arguments);
 }
 
-void TuneProcess() {
+void TuneProcess([[maybe_unused]] int arenas) {
   // Debian's Abseil otherwise tracks the order of every lock that gRPC takes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 #ifdef __GLIBC__
   // Keep freed chunks in the heap, rather than unmap them and fault them in again.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
-  // Each arena keeps its own free memory, so many would outgrow the budget.
-  mallopt(M_ARENA_MAX, 4);
+  mallopt(M_ARENA_MAX, arenas);
 #endif
 }
 

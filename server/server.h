@@ -78,7 +78,8 @@ class Server {
 using EmbeddedServer = Server;
 
 // Settings for the whole process that gRPC's throughput depends on. For our own
-// programs, never for a host process.
-void TuneProcess();
+// programs, never for a host process. Each of the allocator's `arenas` keeps free memory of
+// its own, up to the most that it ever needed; with fewer, threads wait more for each other.
+void TuneProcess(int arenas);
 
 }  // namespace quantd::server

@@ -300,7 +300,7 @@ std::stop_token StopOnSignal() {
 
 int main(int argc, char** argv) {
   try {
-    quantd::server::TuneProcess();
+    quantd::server::TuneProcess(/*arenas=*/1);  // With more, memory grows with the model.
     std::signal(SIGXFSZ, SIG_IGN);  // So that a limit on file size is an error, not a crash.
     std::stop_token stop = quantd::cli::StopOnSignal();
     return quantd::cli::CommandLine().Run(argc, argv, std::move(stop));

@@ -104,7 +104,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** /*arguments*/) {
     if (name != nullptr && target.name == name) Chosen() = target;
   }
   Require(Chosen().run != nullptr, "QUANTD_FUZZ must name a folder of tests/fuzz/seeds");
-  server::TuneProcess();
+  server::TuneProcess(/*arenas=*/4);
   std::filesystem::create_directory(ScratchFolder());
   return std::atexit([] { std::filesystem::remove_all(ScratchFolder()); });
 }

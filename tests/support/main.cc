@@ -3,7 +3,7 @@
 #include "server/server.h"
 
 int main(int argc, char** argv) {
-  quantd::server::TuneProcess();
+  quantd::server::TuneProcess(/*arenas=*/4);
   ::testing::InitGoogleMock(&argc, argv);
   return RUN_ALL_TESTS();
 }

@@ -103,6 +103,12 @@ QUANTD_HOST_DEVICE inline float Widen(uint32_t bits, DType dtype) {
   }
 }
 
+// The least magnitude that is infinite as an F32, F16 or BF16 number.
+QUANTD_HOST_DEVICE inline float OverflowOf(DType dtype) {
+  if (dtype == DType::kF16) return Half().overflow;
+  return BitsAs<float>(dtype == DType::kBF16 ? kExponentBits - 0x8000 : kExponentBits);
+}
+
 // The bits of the nearest F32, F16 or BF16 number: ties go to even, overflow
 // gives infinity, and NaN stays NaN.
 QUANTD_HOST_DEVICE inline uint32_t Narrow(float x, DType dtype) {

@@ -69,8 +69,8 @@ struct ErrorSums {
   int64_t clipped = 0;
   int64_t overflowed = 0;
   int64_t degenerate_blocks = 0;
-  // The first elements whose input, and whose result, is NaN or infinite. If
-  // either exists, the other figures and the outputs mean nothing.
+  // The first elements whose input, and whose result in the input's type, is NaN or
+  // infinite. If either exists, the other figures and the outputs mean nothing.
   int64_t first_bad_input = kNone;
   int64_t first_bad_output = kNone;
 
@@ -91,10 +91,17 @@ struct ErrorSums {
     }
   }
 
+  // Whether elements with this sum of signal and noise can be neither a bad input nor a bad
+  // output, since restored^2 <= 2 (x^2 + error^2).
+  QUANTD_HOST_DEVICE static bool RulesOutBad(float squares, DType dtype) {
+    return squares < OverflowOf(dtype) * OverflowOf(dtype) / 4;
+  }
+
   // Adds one element's signal and noise.
-  QUANTD_HOST_DEVICE void AddElement(float x, float restored, int64_t index) {
+  QUANTD_HOST_DEVICE void AddElement(float x, float restored, DType dtype, int64_t index) {
     if (!IsFinite(x) && index < first_bad_input) first_bad_input = index;
-    if (!IsFinite(restored) && index < first_bad_output) first_bad_output = index;
+    const bool fits = fabsf(restored) < OverflowOf(dtype);
+    if (!fits && index < first_bad_output) first_bad_output = index;
     const float error = fabsf(x - restored);
     signal += static_cast<double>(x) * x;
     noise += static_cast<double>(error) * error;

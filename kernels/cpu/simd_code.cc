@@ -152,12 +152,14 @@ struct LaneSums {
 };
 
 // Squares in f32 overflow or vanish for extreme values, and are not finite for
-// NaN and infinity. Such tiles are summed again in double, which also finds the
-// element at fault.
+// NaN and infinity. Such tiles, and those near their type's limit, are summed
+// again in double, which also finds the element at fault.
 HWY_INLINE void RepairSums(const Segment& tile, const float* restored, ErrorSums& sums) {
   constexpr float kTiny = 1e-15F;
   const bool vanishes = sums.max_error > 0 && sums.max_error < kTiny;
-  if (std::isfinite(sums.signal + sums.noise) && !vanishes && sums.signal > kTiny * kTiny) return;
+  const float squares = static_cast<float>(sums.signal) + static_cast<float>(sums.noise);
+  if (ErrorSums::RulesOutBad(squares, tile.dtype) && !vanishes && sums.signal > kTiny * kTiny)
+    return;
   if (sums.signal == 0 && sums.noise == 0 && sums.max_error == 0) {
     bool zeros = true;
     ForVectors(tile.size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
@@ -169,7 +171,7 @@ HWY_INLINE void RepairSums(const Segment& tile, const float* restored, ErrorSums
   }
   sums.signal = sums.noise = 0;
   for (int64_t i = 0; i < tile.size; ++i) {
-    sums.AddElement(LoadFloat(tile.data, tile.dtype, i), restored[i], i);
+    sums.AddElement(LoadFloat(tile.data, tile.dtype, i), restored[i], tile.dtype, i);
   }
 }
 

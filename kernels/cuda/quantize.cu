@@ -115,7 +115,7 @@ __device__ Pack<uint32_t, kWidth> EncodePack(const QuantizeOp& op, const Loaded<
     restored = Scaled(restored, factors.inverse, factors.per_row, in.place);
   if (op.emulated != nullptr)
     restored = StoreFloats(restored, op.emulated, op.source.dtype, in.index);
-  AddPack(in.x, restored, in.index, sums);
+  AddPack(in.x, restored, op.source.dtype, in.index, sums);
   return codes;
 }
 

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
       sums.clipped += stored.at[i] != x.at[i] ? 1 : 0;
       sums.overflowed += fails ? 1 : 0;
     }
-    AddPack(x, stored, index, sums);
+    AddPack(x, stored, op.dtype, index, sums);
   }
   StoreBlockSums(sums, partials);
 }

@@ -10,7 +10,7 @@ namespace quantd::kernels::cuda {
 // Adds the signal and noise of the pack at element `index`.
 template <int kWidth>
 __device__ inline void AddPack(const Pack<float, kWidth>& x, const Pack<float, kWidth>& restored,
-                               int64_t index, ErrorSums& sums) {
+                               DType dtype, int64_t index, ErrorSums& sums) {
   float signal = 0, noise = 0, max_error = 0;
   uint32_t any_bits = 0;
 #pragma unroll
@@ -24,15 +24,15 @@ __device__ inline void AddPack(const Pack<float, kWidth>& x, const Pack<float, k
   // Double is slow on most GPUs, so it is kept for squares that f32 cannot hold,
   // and for finding NaN and infinity.
   constexpr float kTiny = 1e-30F;
-  if (IsFinite(signal + noise) && (signal > kTiny || (any_bits & ~kSignBit) == 0) &&
-      (noise > kTiny || max_error == 0)) {
+  if (ErrorSums::RulesOutBad(signal + noise, dtype) &&
+      (signal > kTiny || (any_bits & ~kSignBit) == 0) && (noise > kTiny || max_error == 0)) {
     sums.signal += signal;
     sums.noise += noise;
     sums.max_error = fmaxf(sums.max_error, max_error);
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) sums.AddElement(x.at[i], restored.at[i], index + i);
+  for (int i = 0; i < kWidth; ++i) sums.AddElement(x.at[i], restored.at[i], dtype, index + i);
 }
 
 // Every thread of the block must call it, once.

@@ -81,7 +81,7 @@ absl::StatusOr<kernels::ErrorSums> FittedPass::Send(const kernels::Matrix& aims,
             coded.restored * (inverse.empty() ? 1 : inverse[transposed_ ? row : col]);
         // An aim that has overflowed would saturate, and so pass for a number.
         sums.AddElement(weights.values[at], kernels::IsFinite(aims.values[at]) ? restored : NAN,
-                        stored);
+                        pass_.input.dtype, stored);
         sums.clipped += coded.clipped ? 1 : 0;
         weights.values[at] -= restored;
       }

@@ -101,7 +101,7 @@ absl::Status CheckFinite(const Input& input, const kernels::ErrorSums& sums) {
   if (sums.first_bad_output == kernels::ErrorSums::kNone) return absl::OkStatus();
   return Invalid(
       "%s: the value at %s decodes to NaN or infinity, so it or its scale does not fit its type; "
-      "ask for a wider one (scale_type, or --dtype f32 when dequantizing)",
+      "ask for a wider one (scale_type, the tensor in F32, or --dtype f32 when dequantizing)",
       input.Label(), Position(input.shape, sums.first_bad_output));
 }
 

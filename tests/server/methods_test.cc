@@ -234,6 +234,30 @@ TEST_F(MethodsTest, ClippingCountsVirtualWeights) {
                     kInvalid, {"[1, 1]", "[2, 2]"}));
 }
 
+TEST_F(MethodsTest, AValueMayNotRoundBeyondItsTensorsType) {
+  ASSERT_OK(Observe("a", {Floats({2, 2}, {1, 0, 0, 1})}, {.role = v1::EntryKey::ROLE_GRAM}));
+  const std::string mxfp4 =
+      PerBlock(R"("group_size": 2, "format": "fp4_e2m1", "scale_type": "e8m0")");
+  const std::string int4 =
+      PerBlock(R"("group_size": 2, "quant_min": -7, "quant_max": 7, "scale_type": "bf16")");
+  const std::tuple<std::string, DType, float, double> cases[] = {
+      {mxfp4, DType::kF16, 65504, 65536},
+      {mxfp4 + R"(, "rounding": {"gptq": {}})", DType::kF16, 65504, 65536},
+      {int4, DType::kBF16, 0x1.FEp127F, 0x1.FFp127},
+  };
+  for (const auto& [method, dtype, largest, rounded] : cases) {
+    SCOPED_TRACE(method);
+    EXPECT_TRUE(Fails(Quantize({{"a.weight", Floats({1, 2}, {0, -largest}, dtype)}}, method),
+                      kInvalid, {"[0, 1]", "in F32"}));
+    const Quantized wide = Must(Quantize({{"a.weight", Floats({1, 2}, {0, -largest})}}, method));
+    EXPECT_THAT(Values(Dequantize(wide).at("a.weight")), ElementsAre(0, -rounded));
+  }
+  const Quantized exact =
+      Must(Quantize({{"a.weight", Floats({1, 2}, {0, 65504}, DType::kF16)}},
+                    PerBlock(R"("group_size": 2, "quant_min": -4, "quant_max": 4)")));
+  EXPECT_THAT(Values(Dequantize(exact).at("a.weight")), ElementsAre(0, 65504));
+}
+
 TEST_F(MethodsTest, EveryMethodFindsNaNAndInfinity) {
   ASSERT_OK(Observe("a", {Gaussian({2}, 1)}));
   for (const float bad : {NAN, -INFINITY}) {

@@ -73,7 +73,7 @@ class ReferenceStream final : public HostStream {
       } else if (op.codes != nullptr) {
         StoreBits(coded.bits, op.codes, op.grid.storage, i);
       }
-      sums.AddElement(LoadFloat(source.data, source.dtype, i), restored, i);
+      sums.AddElement(LoadFloat(source.data, source.dtype, i), restored, source.dtype, i);
       if (op.grid.coding == Coding::kFixedPoint) {
         sums.max_magnitude = std::max(sums.max_magnitude, std::abs(Smoothed(source, i)));
       }
@@ -100,7 +100,7 @@ class ReferenceStream final : public HostStream {
                                                   op.grid.storage, false);
       const float value = Times(Decode(bits, scale, zero_point, op.grid), op.factors.inverse,
                                 op.factors.per_row, op.layout.cols, i);
-      sums.AddElement(0, StoreFloat(value, op.values, op.dtype, i), i);
+      sums.AddElement(0, StoreFloat(value, op.values, op.dtype, i), op.dtype, i);
     }
     *op.sums = sums;
   }
@@ -113,7 +113,7 @@ class ReferenceStream final : public HostStream {
           op.operands == nullptr ? 0 : op.operands[op.per_row ? i / op.cols : i % op.cols];
       const float stored =
           StoreFloat(Adjust(x, operand, op.bound, op.kind), op.values, op.dtype, i);
-      sums.AddElement(x, stored, i);
+      sums.AddElement(x, stored, op.dtype, i);
       sums.clipped += stored != x ? 1 : 0;
       sums.overflowed +=
           op.kind != Adjustment::kClip && RescaleFails(x, operand, stored, op.kind) ? 1 : 0;

@@ -255,7 +255,7 @@ TEST_F(MethodsTest, AValueMayNotRoundBeyondItsTensorsType) {
   const Quantized exact =
       Must(Quantize({{"a.weight", Floats({1, 2}, {0, 65504}, DType::kF16)}},
                     PerBlock(R"("group_size": 2, "quant_min": -4, "quant_max": 4)")));
-  EXPECT_THAT(Values(Dequantize(exact).at("a.weight")), ElementsAre(0, 65504));
+  EXPECT_THAT(Values(Dequantize(exact, DType::kF16).at("a.weight")), ElementsAre(0, 65504));
 }
 
 TEST_F(MethodsTest, EveryMethodFindsNaNAndInfinity) {

@@ -29,6 +29,7 @@ from quantd._sessions import BaseSession
 from quantd._torch.emulate.emulate import refuse_if_emulating
 from quantd._torch.model.batches import Arguments, arguments_of, evaluating, main_output
 from quantd._torch.model.layout import Layout, merged_layout
+from quantd._torch.model.precision import quick_products
 from quantd._torch.model.sharded import is_sharded
 from quantd._torch.units.units import find_units
 
@@ -69,6 +70,7 @@ def _sensitivities(layout: Layout, calls: Sequence[Arguments]) -> dict[str, floa
     sums = dict.fromkeys(layout.layers, 0.0)
     generator = torch.Generator().manual_seed(0)
     with ExitStack() as stack, evaluating(layout.root), torch.enable_grad():
+        stack.enter_context(quick_products(layout.root))
         for weight in weights.values():
             stack.callback(weight.requires_grad_, weight.requires_grad)
             weight.requires_grad_(True)

@@ -59,6 +59,9 @@ constexpr PresetSource kPresets[] = {
     {"w3a16", "INT3 weights in groups of 128, with scales of either sign",
      R"({"per_block": {"group_size": 128, "bits": 3, "pack": true, "scale_type": "weight",
                        "scale_fit": "ends", "signed_scales": true}})"},
+    {"w4a16-signed", "As w4a16, with scales of either sign",
+     R"({"per_block": {"group_size": 128, "bits": 4, "pack": true, "scale_type": "weight",
+                       "scale_fit": "ends", "signed_scales": true}})"},
     {"w4a16-asym", "INT4 weights in groups of 128, with zero points",
      R"({"per_block": {"group_size": 128, "bits": 4, "pack": true, "asymmetric": true,
                        "scale_type": "weight"}})"},
@@ -87,8 +90,8 @@ constexpr PresetSource kPresets[] = {
     {"w8a8-best", "As w8a8, with alpha and scales searched for, and GPTQ",
      R"({"per_block": {"group_size": -1, "quant_min": -128, "quant_max": 127, "scale_type": "weight",
                        "scale_fit": "search"}},
-        "transforms": [{"smooth": {"alpha_search": true}}], "rounding": {"gptq": {}},
-        "activations": {"scales": "token"})"},
+        "transforms": [{"smooth": {"alpha_search": true}}], "guard": true,
+        "rounding": {"gptq": {"across_rows": true}}, "activations": {"scales": "token"})"},
     {"qdq-int8", "Emulated INT8 weights per channel",
      R"({"qdq": {"exponent_bits": 0, "axis": 0, "role": "weight"}})"},
     {"qdq-fp8", "Emulated FP8 weights per tensor",
@@ -96,7 +99,7 @@ constexpr PresetSource kPresets[] = {
 };
 
 // Each of these has a namesake that ends in "-best", and adds the stages that fit it to data.
-constexpr const char* kFitted[] = {"w2a16-asym", "w3a16", "w4a16",    "w4a16-asym",
+constexpr const char* kFitted[] = {"w2a16-asym", "w3a16", "w4a16",    "w4a16-asym", "w4a16-signed",
                                    "w4a8",       "nvfp4", "nvfp4-a4", "mxfp4-a4"};
 
 constexpr const char* kNnueRecipe = R"json({"rules": [
@@ -108,10 +111,12 @@ Preset BestOf(Preset preset) {
   v1::Rule& rule = *preset.recipe.mutable_rules()->rbegin();
   rule.add_transforms()->mutable_awq();
   rule.mutable_method()->mutable_per_block()->set_scale_fit(v1::PerBlock::SCALE_FIT_SEARCH);
-  rule.mutable_rounding()->mutable_gptq();
-  return {preset.name + "-best",
-          absl::StrCat("As ", preset.name, ", with AWQ, searched scales and GPTQ"),
-          std::move(preset.recipe)};
+  rule.mutable_rounding()->mutable_gptq()->set_across_rows(true);
+  rule.set_guard(true);
+  return {
+      preset.name + "-best",
+      absl::StrCat("As ", preset.name, ", with AWQ, searched scales and GPTQ for the model's loss"),
+      std::move(preset.recipe)};
 }
 
 std::vector<Preset> BuildPresets() {

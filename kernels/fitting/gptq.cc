@@ -47,7 +47,7 @@ class ColumnSweep {
         run_(searches_runs_ ? weights.block_cols : kRunColumns),
         panel_(kPanelColumns / run_ * run_) {}
 
-  absl::Status Run(Fitted& fitted) {
+  absl::Status Run(Fitted& fitted, float* errors) {
     RETURN_IF_ERROR(Upload(fitted));
     RETURN_IF_ERROR(GatherColumns());
     const bool compensates = hessian_.unit_upper != nullptr;
@@ -56,8 +56,9 @@ class ColumnSweep {
         Search(Columns(first, first + weights_.block_cols));
     }
     if (compensates) {
-      RETURN_IF_ERROR(RoundAll());
-      ASSIGN_OR_RETURN(fitted.values, InStoredOrder());
+      RETURN_IF_ERROR(RoundAll(errors));
+      ASSIGN_OR_RETURN(fitted.values, stream_.Allocate(4 * weights_.rows * weights_.cols));
+      RETURN_IF_ERROR(ToStoredOrder(columns_, As<float>(fitted.values)));
     }
     stream_.ReadArray(blocks_.min, fitted.min);
     stream_.ReadArray(blocks_.max, fitted.max);
@@ -116,17 +117,15 @@ class ColumnSweep {
     return stream_.Finish();
   }
 
-  absl::StatusOr<Buffer> InStoredOrder() {
+  absl::Status ToStoredOrder(const float* columns, float* stored) {
     std::vector<int64_t> outer = Offsets(weights_.rows, 1);
     std::vector<int64_t> inner(weights_.cols);
     for (int64_t j = 0; j < weights_.cols; ++j) inner[hessian_.order[j]] = j * weights_.rows;
     if (weights_.transposed) std::swap(outer, inner);
-    ASSIGN_OR_RETURN(Buffer values, stream_.Allocate(4 * weights_.rows * weights_.cols));
-    stream_.Run(GatherOp{columns_, DType::kF32, std::ssize(outer), std::ssize(inner),
+    stream_.Run(GatherOp{columns, DType::kF32, std::ssize(outer), std::ssize(inner),
                          stream_.InArray<int64_t>(outer), stream_.InArray<int64_t>(inner), nullptr,
-                         As<float>(values)});
-    RETURN_IF_ERROR(stream_.Finish());
-    return values;
+                         stored});
+    return stream_.Finish();
   }
 
   ColumnRun Columns(int64_t first, int64_t end) const {
@@ -141,7 +140,7 @@ class ColumnSweep {
     stream_.Run(SearchScalesOp{run, blocks_, stretches_, candidates_});
   }
 
-  absl::Status RoundAll() {
+  absl::Status RoundAll(float* stored_errors) {
     const int64_t rows = weights_.rows;
     const int64_t cols = weights_.cols;
     const Operand<float> unit_upper{As<float>(hessian_.unit_upper), cols};
@@ -177,7 +176,7 @@ class ColumnSweep {
         stream_.Run(RoundColumnsOp{run, blocks_, errors + first * rows});
       }
     }
-    return stream_.Finish();
+    return stored_errors == nullptr ? stream_.Finish() : ToStoredOrder(errors, stored_errors);
   }
 
   const WeightMatrix& weights_;
@@ -248,8 +247,8 @@ absl::StatusOr<FactoredHessian> Factorise(const Gram& gram, int64_t group, doubl
 int64_t FactoriseBytes(int64_t width) { return CholeskyBytes(width) + 32 * width; }
 
 absl::Status Fit(const WeightMatrix& weights, const FactoredHessian& hessian, bool search,
-                 Fitted& fitted, Stream& stream) {
-  return ColumnSweep(weights, hessian, search, stream).Run(fitted);
+                 Fitted& fitted, Stream& stream, float* errors) {
+  return ColumnSweep(weights, hessian, search, stream).Run(fitted, errors);
 }
 
 int64_t FitBytes(const WeightMatrix& weights, bool search) {

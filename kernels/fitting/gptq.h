@@ -63,9 +63,10 @@ struct Fitted {
 
 // Compensates the weights for rounding with the scales of the ranges in `fitted`. With `search` it
 // chooses each block's range too, when its turn comes. That needs blocks of one row, whose channels
-// are together in the Hessian's order.
+// are together in the Hessian's order. If errors are compensated, `errors` may be device memory
+// for the weights less their rounded values, laid out as `fitted.values` is.
 absl::Status Fit(const WeightMatrix& weights, const FactoredHessian& hessian, bool search,
-                 Fitted& fitted, Stream& stream);
+                 Fitted& fitted, Stream& stream, float* errors = nullptr);
 // The most memory that it takes, with its result.
 int64_t FitBytes(const WeightMatrix& weights, bool search);
 

@@ -20,6 +20,11 @@ class PerBlockJob {
       : plan_(&request.plan), session_(&request.session), scheme_(std::move(scheme)) {}
 
   absl::Status Prepare(const MethodRequest& request) {
+    const bool across_rows = request.rule.rounding().gptq().across_rows();
+    output_grams_.resize(request.targets.size());
+    for (size_t i = 0; across_rows && i < request.targets.size(); ++i) {
+      ASSIGN_OR_RETURN(output_grams_[i], OutputGram::Take(request.targets[i], *plan_));
+    }
     ASSIGN_OR_RETURN(transforms_, Transforms::OfRule(request));
     if (request.rule.has_activations()) {
       ASSIGN_OR_RETURN(activations_, ActivationScales::Create(request));
@@ -40,6 +45,10 @@ class PerBlockJob {
     std::vector<kernels::Buffer> held(count);
     std::vector<Ranges> observed(count);
     std::vector<PassData> data(count);
+    std::vector<std::optional<OutputGram>> output_grams = output_grams_;
+    for (std::optional<OutputGram>& gram : output_grams) {
+      if (gram) RETURN_IF_ERROR(gram->Receive(io));
+    }
     if (transforms_) {
       ASSIGN_OR_RETURN(transformed, transforms_->Run(io, layers_, &fit_));
     }
@@ -68,7 +77,8 @@ class PerBlockJob {
         pass.rule.global_scale = scheme_.GlobalScale(unit.Magnitude());
         RETURN_IF_ERROR(SendFloats(io, extras_[i].global_scale, {&pass.rule.global_scale, 1}));
       }
-      RETURN_IF_ERROR(QuantizeLayer(i, pass, data[i], transformed.forward, hessians, io));
+      RETURN_IF_ERROR(QuantizeLayer(i, pass, data[i], std::move(output_grams[i]),
+                                    transformed.forward, hessians, io));
     }
     return absl::OkStatus();
   }
@@ -170,7 +180,7 @@ class PerBlockJob {
       if (fit_.Compensates(layer))
         hessian = std::max(hessian, kernels::FactoriseBytes(layer.inputs()));
       const int64_t weight = !holds_all && IsReadAgain(i) ? layer.pass.input.bytes : 0;
-      stages = std::max(stages, weight + std::max(fit_.Reserve(layer, *plan_),
+      stages = std::max(stages, weight + std::max(fit_.Reserve(layer, output_grams_[i], *plan_),
                                                   measurement.Reserve(layer, *plan_)));
     }
     plan_->Hold(statistics + hessian + stages);
@@ -200,8 +210,8 @@ class PerBlockJob {
   }
 
   absl::Status QuantizeLayer(size_t index, const Pass& pass, PassData data,
-                             const std::vector<float>& factors, Fit::Cache& hessians,
-                             Exchange& io) const {
+                             std::optional<OutputGram> outputs, const std::vector<float>& factors,
+                             Fit::Cache& hessians, Exchange& io) const {
     const BlockLayer& layer = layers_[index];
     const Measurement& measurement = extras_[index].measurement;
     kernels::Buffer received;
@@ -212,7 +222,7 @@ class PerBlockJob {
     Measurement::Sent sent;
     kernels::ErrorSums sums;
     {
-      Fit::Choice choice{pass, data};
+      Fit::Choice choice{pass, data, std::move(outputs)};
       RETURN_IF_ERROR(fit_.Choose(layer, factors, hessians, choice, io));
       Exchange recording = measurement.Recording(pass, io, sent);
       ASSIGN_OR_RETURN(sums, RunPass(choice.pass, choice.data, recording));
@@ -237,7 +247,9 @@ class PerBlockJob {
   std::optional<ActivationScales> activations_;
   Fit fit_;
   std::vector<BlockLayer> layers_;
-  std::vector<Extras> extras_;  // For each of those.
+  // For each of those.
+  std::vector<Extras> extras_;
+  std::vector<std::optional<OutputGram>> output_grams_;
 };
 
 }  // namespace

@@ -15,6 +15,7 @@ struct BlockLayer {
   // What says how much an error in the weight costs. Both are of a matrix that fits them.
   std::optional<UnitInput::Found> gram = {};
   std::optional<UnitInput::Found> signal = {};  // The Gram matrix again, or else moments.
+  double damping = 0;                           // GPTQ's, to begin with.
 
   // The following are for a matrix.
   int64_t inputs() const { return pass.input.shape[transposed ? 0 : 1]; }

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "kernels/base/text.h"
+#include "kernels/fitting/across_rows.h"
 #include "proto/options.h"
 
 namespace quantd::server {
@@ -70,6 +71,19 @@ absl::Status GoWithout(const std::vector<std::string>& stages, const MethodReque
       LayerLabel(weight.layer), names);
 }
 
+// A Gram matrix of few rows has directions that seem free only because no row happened to go that
+// way. Its sampling error grows with the channels for each row, and so must the damping.
+absl::StatusOr<double> LeastDamping(const MethodRequest& request, const UnitInput::Found& gram) {
+  constexpr double kForEachChannelPerRow = 0.25;
+  int64_t rows = gram.rows;
+  if (rows == 0) {  // It came with the call, and only the session's ranges tell of its rows.
+    ASSIGN_OR_RETURN(const auto ranges, request.input.FindRanges(gram.entry.key().layer()));
+    if (ranges) rows = ranges->rows;
+  }
+  if (rows == 0) return 0;
+  return kForEachChannelPerRow * static_cast<double>(gram.spec.width) / static_cast<double>(rows);
+}
+
 }  // namespace
 
 absl::StatusOr<Fit> Fit::Create(const MethodRequest& request, const Scheme& scheme,
@@ -80,9 +94,13 @@ absl::StatusOr<Fit> Fit::Create(const MethodRequest& request, const Scheme& sche
   fit.searches_ = scheme.searches_scales();
   fit.gptq_ = request.rule.rounding().has_gptq();
   fit.orders_ = !gptq.has_activation_order() || gptq.activation_order();
-  ASSIGN_OR_RETURN(fit.damping_,
+  ASSIGN_OR_RETURN(const double damping,
                    Within(request.Label(), Option<double>("damping", gptq.has_damping(),
                                                           gptq.damping(), {0.05, 1e-9, 1e6})));
+  ASSIGN_OR_RETURN(
+      fit.output_damping_,
+      Within(request.Label(), Option<double>("output_damping", gptq.has_output_damping(),
+                                             gptq.output_damping(), {0.3, 1e-9, 1e6})));
   if (fit.gptq_ && scheme.is_codec())
     return Invalid("%s: gptq is not for codecs; remove one or the other", request.Label());
 
@@ -103,6 +121,11 @@ absl::StatusOr<Fit> Fit::Create(const MethodRequest& request, const Scheme& sche
     if (!layer.gram) lacking.insert(lacking.end(), needed.gram.begin(), needed.gram.end());
     RETURN_IF_ERROR(GoWithout(lacking, request, weight));
     if (signal) NoteObserved(*signal, request.plan.Report(weight.layer));
+    layer.damping = damping;
+    if (fit.Compensates(layer) && request.rule.guard() && !gptq.has_damping()) {
+      ASSIGN_OR_RETURN(const double least, LeastDamping(request, *layer.gram));
+      layer.damping = std::max(damping, least);
+    }
     if (fit.Searches(layer) && layer.Matrix().block_rows > 1) {
       return Invalid(
           "%s: scale_fit \"search\" is for blocks within one output channel, not of %s; remove it",
@@ -112,13 +135,21 @@ absl::StatusOr<Fit> Fit::Create(const MethodRequest& request, const Scheme& sche
   return fit;
 }
 
-int64_t Fit::Reserve(const BlockLayer& layer, Plan& plan) const {
+bool Fit::CanCrossRows(const BlockLayer& layer) const {
+  return Compensates(layer) && kernels::CanFitAcrossRows(layer.Matrix());
+}
+
+int64_t Fit::Reserve(const BlockLayer& layer, const std::optional<OutputGram>& outputs,
+                     Plan& plan) const {
   if (!Searches(layer) && !Compensates(layer)) return 0;
   plan.Needs(kernels::RoundColumnsOp{});
   if (Compensates(layer)) plan.Needs(kernels::CholeskyOp{});
+  const int64_t fitting =
+      outputs && CanCrossRows(layer)
+          ? outputs->DeviceBytes() + kernels::FitAcrossRowsBytes(layer.Matrix(), searches_)
+          : kernels::FitBytes(layer.Matrix(), searches_);
   // The pass that follows keeps a copy of its codes.
-  return kernels::FitBytes(layer.Matrix(), searches_) +
-         layer.pass.grid.Bytes(layer.pass.input.elements);
+  return fitting + layer.pass.grid.Bytes(layer.pass.input.elements);
 }
 
 absl::StatusOr<kernels::FactoredHessian> Fit::HessianOf(const BlockLayer& layer,
@@ -131,7 +162,8 @@ absl::StatusOr<kernels::FactoredHessian> Fit::HessianOf(const BlockLayer& layer,
                    io.input->Gram(layer.gram.value(), UnitInput::Basis::kTransformed, io.stream));
   // A block's scale is searched for when its turn comes, so its channels must stay together.
   const int64_t group = !orders_ ? 0 : searches_ ? layer.Matrix().block_cols : 1;
-  return Within(layer.pass.input.Label(), kernels::Factorise(gram, group, damping_, io.stream));
+  return Within(layer.pass.input.Label(),
+                kernels::Factorise(gram, group, layer.damping, io.stream));
 }
 
 absl::Status Fit::Choose(const BlockLayer& layer, const std::vector<float>& factors, Cache& cache,
@@ -158,7 +190,15 @@ absl::Status Fit::Choose(const BlockLayer& layer, const std::vector<float>& fact
                    Measure(io, weight, {matrix.data, weight.dtype, layout, data.factors}));
   if (data.ranges != nullptr) ranges = *data.ranges;
   kernels::Fitted& fitted = choice.fitted = {std::move(ranges.min), std::move(ranges.max)};
-  RETURN_IF_ERROR(kernels::Fit(matrix, cache.hessian, searches_, fitted, io.stream));
+  const bool crosses_rows = choice.outputs && CanCrossRows(layer);
+  if (crosses_rows) {
+    ASSIGN_OR_RETURN(const kernels::FactoredHessian outputs,
+                     choice.outputs->Factorise(output_damping_, io.stream));
+    RETURN_IF_ERROR(
+        kernels::FitAcrossRows(matrix, cache.hessian, outputs, searches_, fitted, io.stream));
+  } else {
+    RETURN_IF_ERROR(kernels::Fit(matrix, cache.hessian, searches_, fitted, io.stream));
+  }
   choice.ranges = {std::move(fitted.min), std::move(fitted.max)};
   data.ranges = &choice.ranges;
   data.channel_scales = fitted.channel_scales;
@@ -174,10 +214,11 @@ absl::Status Fit::Choose(const BlockLayer& layer, const std::vector<float>& fact
                    weight.Label());
   v1::LayerReport& report = plan_->Report(weight.layer);
   report.mutable_output()->set_damping(cache.hessian.damping);
-  if (cache.hessian.damping > damping_) {
+  report.mutable_output()->set_across_rows(crosses_rows);
+  if (cache.hessian.damping > layer.damping) {
     report.add_fallbacks(
         absl::StrFormat("damping rose from %g to %g before the Gram matrix could be factorised",
-                        damping_, cache.hessian.damping));
+                        layer.damping, cache.hessian.damping));
   }
   return finite;
 }

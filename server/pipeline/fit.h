@@ -7,6 +7,7 @@
 #include "kernels/fitting/gptq.h"
 #include "proto/scheme.h"
 #include "server/pipeline/block_layer.h"
+#include "server/pipeline/output_gram.h"
 #include "server/pipeline/request.h"
 
 namespace quantd::server {
@@ -21,7 +22,8 @@ class Fit {
   bool Compensates(const BlockLayer& layer) const { return gptq_ && layer.gram; }
   // Tells the plan of its operations for a layer, and returns the memory that those take besides
   // the Hessian.
-  int64_t Reserve(const BlockLayer& layer, Plan& plan) const;
+  int64_t Reserve(const BlockLayer& layer, const std::optional<OutputGram>& outputs,
+                  Plan& plan) const;
 
   // For a layer with a `signal`, as the unit's input is now. Without GPTQ it is diagonal.
   absl::StatusOr<kernels::FactoredHessian> HessianOf(const BlockLayer& layer, Exchange& io) const;
@@ -31,6 +33,7 @@ class Fit {
     // In place of the layer's own. They point into this.
     Pass pass;
     PassData data;
+    std::optional<OutputGram> outputs = {};  // Received already.
 
     Ranges ranges = {};
     kernels::Fitted fitted = {};
@@ -46,11 +49,13 @@ class Fit {
                       Choice& choice, Exchange& io) const;
 
  private:
+  bool CanCrossRows(const BlockLayer& layer) const;
+
   Plan* plan_ = nullptr;
   bool searches_ = false;
   bool gptq_ = false;
   bool orders_ = false;
-  double damping_ = 0;
+  double output_damping_ = 0;
 };
 
 }  // namespace quantd::server

@@ -44,7 +44,9 @@ absl::StatusOr<Fold> Fold::Create(const MethodRequest& request, int64_t width) {
   }
   Plan& plan = request.plan;
   RETURN_IF_ERROR(fold.AddProducer(plan, "weight"));
-  if (plan.Has(fold.producer(), "bias")) RETURN_IF_ERROR(fold.AddProducer(plan, "bias"));
+  for (const char* role : {"bias", wire::kOutputScaleRole}) {
+    if (plan.Has(fold.producer(), role)) RETURN_IF_ERROR(fold.AddProducer(plan, role));
+  }
   for (const v1::Consumer& consumer : request.unit.consumers()) {
     if (!consumer.rescale_only()) continue;
     ASSIGN_OR_RETURN(Input weight, plan.TakeFloats(consumer.layer(), "weight"));

@@ -5,9 +5,9 @@
 
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
-#include "kernels/codecs/elements.h"
 #include "proto/statistics.h"
 #include "proto/units.h"
+#include "server/pipeline/given_gram.h"
 #include "server/pipeline/slabs.h"
 
 namespace quantd::server {
@@ -15,13 +15,8 @@ namespace {
 
 using kernels::TriangleSize;
 
-StatisticsSpec SpecOfGram(const Input& gram) {
-  const auto of_triangle = static_cast<int64_t>(std::sqrt(2 * static_cast<double>(gram.elements)));
-  return {.width = gram.shape.size() == 2 ? gram.shape[0] : of_triangle, .gram = true};
-}
-
 UnitInput::Found EntryOf(const Input& gram) {
-  UnitInput::Found found{.spec = SpecOfGram(gram)};
+  UnitInput::Found found{.spec = {.width = WidthOfGram(gram), .gram = true}};
   found.entry.mutable_key()->set_layer(gram.layer);
   return found;
 }
@@ -32,26 +27,6 @@ std::vector<double> Rescaled(std::vector<double> signal, const std::vector<float
 }
 
 }  // namespace
-
-// Keeps the lower triangle.
-absl::StatusOr<UnitInput::Loaded> UnitInput::ReceiveGram(Exchange& io, const Input& input) {
-  const int64_t width = SpecOfGram(input).width;
-  Loaded loaded{IdOf(EntryOf(input)), Statistics::Empty({.width = width})};
-  loaded.gram.resize(TriangleSize(width));
-  for (int64_t i = 0; i < width; ++i) {
-    const int64_t length = input.shape.size() == 2 ? width : i + 1;
-    ASSIGN_OR_RETURN(const Bytes sent, io.inputs.Next(4 * length));
-    float* row = &loaded.gram[TriangleSize(i)];
-    for (int64_t j = 0; j <= i; ++j) {
-      row[j] = kernels::LoadFloat(sent.data(), DType::kF32, j);
-      if (kernels::IsFinite(row[j]) && (j < i || row[j] >= 0)) continue;
-      return Invalid("%s holds %g at [%d, %d], as no Gram matrix does; send X^T X of finite inputs",
-                     input.Label(), row[j], i, j);
-    }
-    loaded.signal.push_back(row[i]);
-  }
-  return loaded;
-}
 
 // Sums may be beyond F32's range. Their unit is a power of two, which changes no digit, and leaves
 // as much of that range below the largest as is safe.
@@ -102,15 +77,7 @@ absl::StatusOr<UnitInput> UnitInput::Create(const std::vector<v1::Consumer>& tar
   }
   for (const v1::Consumer& target : targets) {
     if (!plan.Has(target.layer(), wire::kInputGramRole)) continue;
-    ASSIGN_OR_RETURN(Input gram, plan.TakeStatistics(target.layer(), wire::kInputGramRole));
-    const int64_t width = SpecOfGram(gram).width;
-    if (gram.dtype != DType::kF32 ||
-        (gram.shape != Shape{width, width} && gram.shape != Shape{TriangleSize(width)})) {
-      return Invalid("%s is %s %s; send a square matrix in F32, or its lower triangle row by row",
-                     gram.Label(), DTypeName(gram.dtype), ShapeString(gram.shape));
-    }
-    RETURN_IF_ERROR(Within(gram.Label(), SpecOfGram(gram).Validate()));
-    plan.Hold(4 * TriangleSize(width) + 32 * width, Memory::kHost);
+    ASSIGN_OR_RETURN(Input gram, TakeGram(plan, target.layer(), wire::kInputGramRole));
     input.given_gram_of_[target.layer()] = input.given_grams_.size();
     input.given_grams_.push_back(std::move(gram));
   }
@@ -150,8 +117,11 @@ absl::Status UnitInput::Receive(Exchange& io) {
       return Invalid("%s holds %g; send it as it was returned", folded_scale_->Label(), least);
   }
   for (const Input& gram : given_grams_) {
-    ASSIGN_OR_RETURN(Loaded loaded, ReceiveGram(io, gram));
-    received_[IdOf(EntryOf(gram))] = std::make_shared<Loaded>(std::move(loaded));
+    ASSIGN_OR_RETURN(ReceivedGram given, ReceiveGram(io, gram));
+    const Id id = IdOf(EntryOf(gram));
+    received_[id] =
+        std::make_shared<Loaded>(Loaded{id, Statistics::Empty({.width = WidthOfGram(gram)}),
+                                        std::move(given.diagonal), std::move(given.packed)});
   }
   return absl::OkStatus();
 }

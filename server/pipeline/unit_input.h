@@ -72,7 +72,6 @@ class UnitInput {
   };
 
   static Loaded InSinglePrecision(const Id& id, Statistics statistics);
-  static absl::StatusOr<Loaded> ReceiveGram(Exchange& io, const Input& input);
 
   explicit UnitInput(Snapshot& session) : session_(&session) {}
 

@@ -197,6 +197,24 @@ TEST_F(GpuTest, AFitStaysOnTheDeviceAndLosesWhatTheCpusDoes) {
             once);
 }
 
+TEST_F(GpuTest, AFitAcrossRowsLosesWhatTheCpusDoes) {
+  constexpr int64_t kRows = 136;
+  constexpr int64_t kWidth = 32;
+  const Tensors model = {
+      {"a.weight", Gaussian({kRows, kWidth}, 1)},
+      {"a.output_gram", Floats({kRows, kRows}, std::vector<float>(kRows * kRows, 1))}};
+  const std::string method = R"({"per_block": {"group_size": 32, "pack": true}},
+                                "rounding": {"gptq": {"across_rows": true}})";
+  ASSERT_OK(Start("cpu"));
+  ASSERT_OK(Observe("a", {Gaussian({200, kWidth}, 2)}, {.role = v1::EntryKey::ROLE_GRAM}));
+  const Quantized wanted = Must(Quantize(model, method));
+  Use({});
+  ASSERT_OK(Start("cuda"));
+  const Quantized got = Must(Quantize(model, method));
+  EXPECT_TRUE(got.layer().output().across_rows());
+  EXPECT_NEAR(got.layer().output().noise() / wanted.layer().output().noise(), 1, 0.03);
+}
+
 TEST_F(GpuTest, AServiceChecksTheLibrariesAsItStartsAndKeepsTheirHandles) {
   ASSERT_OK(Start("cuda"));
   EXPECT_EQ(simt::ReadCounters().handles, 1);

@@ -8,9 +8,11 @@ import torch
 from torch.nn import functional
 from vllm import _cpu_ops, _custom_ops
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
+from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
 
@@ -52,9 +54,21 @@ def nothing(*args, **kwargs):
     return None
 
 
+def in_fp8(states, scale):
+    return (states / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+
+def embedding(ids, words, scales, width, bits):
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32)
+    codes = (words[ids][..., None] >> shifts & (1 << bits) - 1).flatten(1) - (1 << bits - 1)
+    return codes * scales[ids].repeat_interleave(width // scales.shape[1], 1)
+
+
 def attention(self, layer, query, key, value, cache, metadata, output, **options):
     assert self.alibi_slopes is None and not self.logits_soft_cap
     q, k, v = (each.transpose(0, 1).float() for each in (query, key, value))
+    if self.kv_cache_dtype == "fp8":
+        k, v = in_fp8(k, layer._k_scale_float), in_fp8(v, layer._v_scale_float)
     k, v = (each.repeat_interleave(self.num_queries_per_kv, 0) for each in (k, v))
     distance = torch.arange(len(query))[:, None] - torch.arange(len(query))
     hidden = (distance < 0) | (distance >= self.sliding_window) & (self.sliding_window > 0)
@@ -101,6 +115,10 @@ def install():
             setattr(_cpu_ops, name, function)
     _cpu_ops.post_update_cpu = _cpu_ops.cpu_attn_get_scheduler_metadata = nothing
     _custom_ops.topk_softmax = topk_softmax
+    compressed_tensors_embedding._dequant_gather_triton = embedding
+    # Its own kernels would want AVX-512 for a cache in FP8.
+    cpu_attn._get_attn_isa = lambda *args: "vec"
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = lambda dtype: True
     CPUAttentionBackendImpl.forward = attention
     CPUAttentionBackendImpl.do_kv_cache_update = nothing
     gdn_attention._cpu_gdn_attention_nonspec = gated_delta_rule

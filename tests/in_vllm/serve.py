@@ -66,7 +66,13 @@ def compute(folder):
     engine.generate({"prompt_token_ids": tokens}, one_token, use_tqdm=False)
     with torch.inference_mode():
         logits = model.compute_logits(states[-1][: len(tokens)])
-    return {"logits": logits.float(), "schemes": dict(schemes_of(model))}
+    attentions = engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+    kv_scales = [
+        [each._k_scale_float, each._v_scale_float]
+        for each in attentions
+        if getattr(each, "kv_cache_dtype", "") == "fp8"
+    ]
+    return {"logits": logits.float(), "schemes": dict(schemes_of(model)), "kv_scales": kv_scales}
 
 
 def main():

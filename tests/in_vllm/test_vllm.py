@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import json
 import os
 import runpy
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from shapes import SHAPES, VOCABULARY, save_and_load
 
 import quantd
@@ -20,7 +22,7 @@ TOKENS, *CALIBRATION = torch.randint(
 )
 PRESETS = """w8a8 w8a8-static w8a8-best fp8 fp8-static fp8-block w4a16 w4a16-best nvfp4 nvfp4-best
     mxfp4 w2a16-asym-best w3a16-best w4a16-asym w5a16 w6a16 w8a16 w4a8 nvfp4-a4 mxfp4-a4
-    mxfp8""".split()  # noqa: SIM905
+    mxfp8 w4a16-signed""".split()  # noqa: SIM905
 CASES = {preset: (preset, {}) for preset in PRESETS} | {
     "block-kept": ("w4a16", {"ignore": r".*layers\.0"}),
     "projections-kept": ("fp8", {"ignore": r".*layers\.1\..*(k_proj|q_a_proj|experts)"}),
@@ -49,7 +51,9 @@ QUICK = {
 
 @pytest.fixture(scope="session")
 def vllm(tmp_path_factory):
-    """Gives the engine's logits for a folder, and how many layers have each of its schemes."""
+    """Gives the engine's logits for a folder, how many layers have each of its schemes, and the
+    scales of each FP8 cache.
+    """
     command = [os.environ["VLLM_PYTHON"], Path(__file__).with_name("serve.py")]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("vllm"), **pipes) as server:
@@ -61,7 +65,7 @@ def vllm(tmp_path_factory):
             result = torch.load(f"{folder}.result")
             if "error" in result:
                 raise RuntimeError(result["error"])
-            return result["logits"], result["schemes"]
+            return result["logits"], result["schemes"], result["kv_scales"]
 
         yield compute
 
@@ -126,7 +130,7 @@ def test_the_engine_agrees_with_emulation(vllm, prepared, tmp_path, shape, case)
             vllm(output)
         return
 
-    got, schemes = vllm(output)
+    got, schemes, _ = vllm(output)
     exact = logits(model)
     with report.emulate(model):
         emulated = logits(model)
@@ -136,6 +140,48 @@ def test_the_engine_agrees_with_emulation(vllm, prepared, tmp_path, shape, case)
     # Rounded inputs differ with the least change before them, but rounded weights do not.
     if not any("; inputs" in layer["format"] for layer in report.layers.values()):
         assert distance(got, emulated) < 1.5 * noise
+
+
+def of_shapes(*shapes):
+    return [pytest.param(shape, marks=pytest.mark.xdist_group(shape)) for shape in shapes]
+
+
+@pytest.mark.parametrize("shape", of_shapes("llama", "qwen3-moe", "mixtral", "gemma3", "qwen3.5"))
+def test_the_engine_caches_in_fp8_with_our_scales(vllm, prepared, tmp_path, shape):
+    _, model, _, noise = prepared(shape)
+    client, batches = (
+        quantd.connect(store="sqlite::memory:"),
+        [{"input_ids": x} for x in CALIBRATION],
+    )
+    report = client.quantize_sequentially(model, batches, "w8a16", tmp_path / "out", kv_cache="fp8")
+    got, _, scales = vllm(tmp_path / "out")
+    stored = load_file(tmp_path / "out/model.safetensors")
+    keys = sorted(name for name in stored if name.endswith(".k_scale"))
+    assert keys and scales == [[float(stored[n]), float(stored[n[:-7] + "v_scale"])] for n in keys]
+    exact = logits(model)
+    with report.emulate(model):
+        assert distance(got, exact) < 1.25 * distance(logits(model), exact) + noise
+
+
+@pytest.mark.parametrize("shape", of_shapes("llama", "qwen3-moe", "mixtral", "deepseek-v3"))
+def test_the_engine_loads_an_embedding_and_a_head_if_the_report_says_so(
+    vllm, prepared, tmp_path, shape
+):
+    folder, model, session, noise = prepared(shape)
+    recipe = json.loads(subprocess.check_output(["quantctl", "presets", "w4a16"]))
+    method = recipe["rules"][-1]["method"]
+    recipe["rules"].insert(0, {"match": ".*embed_tokens|lm_head", "method": method})
+    report = session.quantize(folder, recipe, tmp_path / "out")
+    loads = next(each["loads"] for each in report.data["runtimes"] if each["name"] == "vLLM")
+    assert loads == (shape != "mixtral")
+    if not loads:
+        with pytest.raises(RuntimeError, match="embed_tokens"):
+            vllm(tmp_path / "out")
+        return
+    got, schemes, _ = vllm(tmp_path / "out")
+    assert schemes["CompressedTensorsEmbeddingWNA16Int"] == 1
+    with report.emulate(model):
+        assert distance(got, logits(model)) < 1.5 * noise
 
 
 def test_the_table_of_its_models_is_current_quick():

@@ -16,14 +16,15 @@ import quantd
 
 PRESETS = ["w8a8", "w8a8-static", "fp8", "fp8-static", "fp8-block", "w4a16", "nvfp4", "mxfp4"]
 PRESETS += ["w3a16", "w4a16-asym", "w5a16", "w6a16", "w4a8", "nvfp4-a4", "mxfp4-a4", "mxfp8"]
+PRESETS += ["w4a16-signed"]
 LINEAR_LAYERS = {"llama": 14, "gqa": 14, "opt": 12, "moe": 32}
 # Of the logits' norm. Leaving out only the inputs' Q/DQ already errs by more.
 TOLERANCE = 1e-3
 
 
-def bf16(name):
+def bf16(name, **options):
     """As if loaded in bf16. A cast would also round the rotary frequencies, which are unsaved."""
-    model = tiny(name)
+    model = tiny(name, **options)
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
     return model
@@ -299,3 +300,23 @@ def test_quantctl_quantizes_a_saved_folder(client, saved, tmp_path):
     assert files(out)["tokenizer.json"] == files(saved)["tokenizer.json"]
     model = load(saved)
     check_loads_as_emulated(out, client.quantize(model, "fp8", output=tmp_path / "ours"), model)
+
+
+def with_embedding_and_head(bits):
+    recipe = json.loads(subprocess.check_output(["quantctl", "presets", "w8a16"]))
+    method = {"per_block": {"group_size": 128, "bits": bits}}
+    recipe["rules"].insert(0, {"match": ".*embed_tokens|lm_head", "method": method})
+    return recipe
+
+
+@pytest.mark.parametrize("name", ["llama", "opt"])
+def test_an_embedding_and_a_head_load_quantized(client, tmp_path, name):
+    model = bf16(name, tie_word_embeddings=False)
+    report = client.quantize(model, with_embedding_and_head(8), tmp_path)
+    assert len(quantized_layers(tmp_path)) == LINEAR_LAYERS[name] + 2
+    check_loads_as_emulated(tmp_path, report, model)
+
+
+def test_an_embedding_in_a_format_of_its_own_is_not_for_transformers(client, tmp_path):
+    with pytest.warns(UserWarning, match="transformers cannot load.*only one format"):
+        client.quantize(bf16("llama"), with_embedding_and_head(4), tmp_path)

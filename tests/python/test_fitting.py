@@ -171,3 +171,59 @@ def test_a_rejected_batch_adds_nothing_to_the_gram_matrix(session):
 def test_gram_must_name_layers(session, gram):
     with pytest.raises(quantd.InvalidInputError, match="gram"):
         session.calibrate(tiny("llama"), gram=gram)
+
+
+ACROSS_ROWS = {"gptq": {"across_rows": True}}
+
+
+def gram_of(x):
+    return x.T @ x
+
+
+def test_rows_get_the_targets_that_least_squares_gives_them(client, session):
+    """Given the errors of the bands that are done, a band is best at the conditional mean."""
+    x, weight, gradients = inputs(400, 48), weights(150, 48), gram_of(inputs(600, 150, seed=2))
+    session.observe("a", x, role="gram")
+    rules = recipe(INT4 | {"group_size": 16}, rounding=ACROSS_ROWS)
+    got = restored(
+        client, session.quantize({"a.weight": weight, "a.output_gram": gradients}, rules)
+    )
+
+    signal = gradients.diagonal()
+    damped = gradients + np.diag(0.3 * np.sort(signal)[75] + 1e-6 * signal).astype("d")
+    order = np.argsort(-signal)
+    for first in (0, 64, 128):
+        done, left = order[:first], order[first:]
+        moves = np.linalg.solve(damped[left][:, left], damped[left][:, done] @ (weight - got)[done])
+        targets = (weight[left] + moves)[:64].astype("f")
+        want = restored(client, session.quantize({"a.weight": targets}, rules))
+        assert (np.abs(got[left[:64]] - want).max(1) > 1e-3).sum() <= 2
+
+
+def test_a_transposed_weight_gets_the_same_values_across_rows(client, session):
+    weight, gradients = weights(150, 48), gram_of(inputs(600, 150, seed=2))
+    session.observe("a", inputs(400, 48), role="gram")
+    rules = recipe(INT4 | {"group_size": 16, "scale_fit": "search"}, rounding=ACROSS_ROWS)
+    plain = session.quantize({"a.weight": weight, "a.output_gram": gradients}, rules)
+    units = [{"consumers": [{"layer": "a", "input_axis": 0}]}]
+    turned = {"a.weight": weight.T.copy(), "a.output_gram": gradients}
+    got = restored(client, session.quantize(turned, rules, units=units))
+    assert np.array_equal(got.T, restored(client, plain))
+
+
+def test_a_fold_into_a_layer_rescales_its_gradients(client, session):
+    weight, gradients = weights(128, 48), gram_of(inputs(600, 128, seed=2))
+    session.observe("a", inputs(400, 48), role="gram")
+    session.observe("b", inputs(400, 128, seed=3))
+    rules = recipe(INT4 | {"group_size": 16}, rounding=ACROSS_ROWS)
+    smoothing = {"match": "b", "method": {"per_block": {"group_size": 16}}}
+    both = {"rules": [smoothing | {"transforms": [{"smooth": {}}]}, *rules["rules"]]}
+    tensors = {"a.weight": weight, "b.weight": weights(8, 128), "a.output_gram": gradients}
+    units = [{"consumers": [{"layer": "b"}], "producer": {"layer": "a"}}]
+    ones = {"a.output_scale": np.ones(128, "f"), "a.bias": np.ones(128, "f")}
+    folded = session.quantize(tensors | ones, both, units=units)
+
+    scale = folded.artifact.tensors["a.bias"].numpy()[:, None]
+    alone = {"a.weight": weight * scale, "a.output_gram": gradients / scale / scale.T}
+    want = restored(client, session.quantize(alone, rules))
+    assert np.median(np.abs(restored(client, folded) - want).max(1) / scale[:, 0]) < 1e-3

@@ -93,6 +93,7 @@ def test_a_preset_leaves_widths_that_no_group_divides(client, source, tmp_path):
     ("name", "layer", "message"),
     [
         ("llama", "model.embed_tokens", "is an embedding"),
+        ("gqa", "model.embed_tokens", "the head may be tied"),
         ("moe", r".*0\.block_sparse_moe\.gate", "is a router"),
         ("gpt2", ".*c_fc", "Conv1D"),
     ],

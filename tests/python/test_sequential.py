@@ -111,7 +111,7 @@ def test_idle_experts_are_rounded_to_nearest_and_named(client):
 
 def test_a_convolution_is_rounded_to_nearest_and_named(client):
     model = torch.nn.Sequential(torch.nn.Conv1d(4, 4, 1), torch.nn.Linear(8, 8))
-    report = client.quantize_sequentially(model, [torch.randn(9, 4, 8)], "w8a8-best")
+    report = client.quantize_sequentially(model, [torch.randn(900, 4, 8)], "w8a8-best")
     assert ["output" in layer for layer in report.layers.values()] == [False, True]
     session = client.session()
     with session.calibrate(model, gram=True):

@@ -133,6 +133,50 @@ TEST_F(StagesTest, AGramMatrixMayComeWithTheCall) {
   EXPECT_TRUE(Fails(Quantize(model, method), kInvalid, {"input_gram", "-1 at [0, 0]"}));
 }
 
+TEST_F(StagesTest, RowsCancelErrorsInTheDirectionsThatTheOutputGramWeighs) {
+  constexpr int64_t kRows = 200;  // Three whole bands and a part.
+  ObserveAll("a", x_);
+  const Tensor weight = Gaussian({kRows, kChannels}, 1);
+  // The model minds only the sum of the outputs.
+  const Tensor gram = Floats({kRows, kRows}, std::vector<float>(kRows * kRows, 1));
+  Tensors model = {{"a.weight", weight}, {"a.output_gram", gram}};
+  const std::string method = R"({"per_block": {"group_size": 32, "bits": 4, "scale_fit": "search"}},
+                                "rounding": {"gptq": {"across_rows": true}})";
+  const auto sqnr_of_sums = [&](const Quantized& result) {
+    const auto sums = [&](const Tensor& matrix) {
+      std::vector<double> totals(x_.shape[0]);
+      const std::vector<double> outputs = Outputs(x_, matrix);
+      for (size_t i = 0; i < outputs.size(); ++i) totals[i / kRows] += outputs[i];
+      return totals;
+    };
+    return Sqnr(sums(weight), sums(Dequantize(result).at("a.weight")));
+  };
+  const Quantized across = Must(Quantize(model, method));
+  const Quantized plain = Must(Quantize({{"a.weight", weight}}, method));
+  EXPECT_TRUE(across.layer().output().across_rows());
+  EXPECT_FALSE(plain.layer().output().across_rows());
+  // Only the errors of the last 8 rows are left, which is 14 dB less than those of 200.
+  EXPECT_GT(sqnr_of_sums(across), sqnr_of_sums(plain) + 8);
+  EXPECT_EQ(across.layer().bytes_before(), plain.layer().bytes_before());
+
+  model["a.output_scale"] = Floats({kRows}, std::vector<float>(kRows));
+  EXPECT_TRUE(Fails(Quantize(model, method), kInvalid, {"output_scale", "holds 0"}));
+  model["a.output_scale"] = Floats({2}, {1, 1});
+  EXPECT_TRUE(Fails(Quantize(model, method), kInvalid, {"output_scale", "200 outputs"}));
+  model["a.output_gram"] = Floats({1, 1}, {1});
+  EXPECT_TRUE(Fails(Quantize(model, method), kInvalid, {"output_gram", "[200, 64]"}));
+}
+
+TEST_F(StagesTest, AGuardDampsAGramMatrixOfFewRowsMore) {
+  ObserveAll("a", Gaussian({4, kChannels}, 3));
+  const auto damping = [&](const std::string& stages) {
+    return Must(Quantize(alone_, kInt4 + stages)).layer().output().damping();
+  };
+  EXPECT_EQ(damping(kWithGptq), 0.05);
+  EXPECT_EQ(damping(R"(, "guard": true, "rounding": {"gptq": {}})"), 4);
+  EXPECT_EQ(damping(R"(, "guard": true, "rounding": {"gptq": {"damping": 0.5}})"), 0.5);
+}
+
 TEST_F(StagesTest, ConsumersThatReadTheSameRowsShareTheGramMatrixOfOne) {
   ObserveAll("a", x_);
   const std::vector<double> packed =

@@ -199,6 +199,7 @@ class Client:
         device: str | int | torch.device | None = None,
         distributed: bool = False,
         restart: bool = False,
+        kv_cache: Literal["fp8"] | None = None,
         **options: Unpack[QuantizeOptions],
     ) -> Report:
         """Calibrates and quantizes block by block, each on the outputs of the quantized ones.
@@ -211,13 +212,14 @@ class Client:
         distributed: Every rank of the default process group makes this call, with the same
             arguments, and they share the work.
         restart: Discard what an unfinished run has left for this output, rather than go on from it.
+        kv_cache: Add the scales with which a runtime keeps its keys and values in that format.
         """
         from quantd import _torch
 
         given = Options.of(recipe, output, options)
         if given.verify:
             need_loader()
-        settings = _torch.SequentialOptions(correction, device, distributed, restart)
+        settings = _torch.SequentialOptions(correction, device, distributed, restart, kv_cache)
         report = _torch.quantize_sequentially(
             Service(self._native), model, batches, given, settings
         )

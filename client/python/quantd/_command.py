@@ -74,6 +74,7 @@ def _add_quantize(command: argparse.ArgumentParser) -> None:
     add("--min-sqnr", type=float, metavar="DB", help="likewise if a layer's SQNR is below this")
     add("--group-size", type=int, help="default: the largest of 128, 64 and 32 that fits")
     add("--target-bits", type=float, metavar="BITS", help="choose formats for this size")
+    add("--kv-cache", choices=["fp8"], help="add the scales for a key-value cache in that format")
     add("--ignore", action="append", default=[], metavar="PATTERN", help="layers to leave in float")
     add("--format", choices=["compressed-tensors"], help="the only one that this command writes")
     add("--report", metavar="FILE", help="write the report to a .html or .json file")
@@ -150,7 +151,15 @@ def _quantize(given: argparse.Namespace) -> None:
         documents = read_documents(given.text, given.field)
     elif given.dataset is not None:
         documents = read_dataset(given.dataset, given.field)
-    names = ("windows", "evaluation_windows", "window_length", "max_kl", "device", "restart")
+    names = (
+        "windows",
+        "evaluation_windows",
+        "window_length",
+        "max_kl",
+        "device",
+        "restart",
+        "kv_cache",
+    )
     job = Job(given.model, documents, **{name: getattr(given, name) for name in names})
 
     def say(line: str) -> None:

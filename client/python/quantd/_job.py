@@ -18,6 +18,7 @@ class Job:
     max_kl: float | None
     device: str | None
     restart: bool
+    kv_cache: str | None
 
     @staticmethod
     def unchecked_folder(output: Path) -> Path:

@@ -196,6 +196,7 @@ void Architecture::AddVllm(const json& config) {
   if (in_vllm_) {
     fused_ = facts.value("fused", fused_);
     float_in_vllm_ = facts.value("float", float_in_vllm_);
+    has_quantized_embedding_in_vllm_ = facts.value("embedding", false);
     permuted_in_vllm_ = facts.value("permuted", permuted_in_vllm_);
   } else if (!known()) {
     fused_ = OfAllModels<Names>(kVllmTable, "fused");
@@ -234,6 +235,11 @@ void Architecture::IndexOutlines() {
 Held Architecture::HeldAs(const std::string& layer) const {
   const Layer* found = Find(layer);
   return found != nullptr ? found->held : Held::kUnknown;
+}
+
+bool Architecture::HasTiedLayers() const {
+  return std::ranges::any_of(layers_,
+                             [](const auto& each) { return each.second.held == Held::kTied; });
 }
 
 std::vector<std::string> Architecture::LoaderNames(const std::string& layer) const {

@@ -64,6 +64,7 @@ class Architecture {
   static std::string TableVersion();
 
   Held HeldAs(const std::string& layer) const;
+  bool HasTiedLayers() const;
   // What transformers calls the layer, without the base model's prefix.
   std::vector<std::string> LoaderNames(const std::string& layer) const;
   const std::set<std::string>& base_prefixes() const { return bases_; }
@@ -80,6 +81,7 @@ class Architecture {
   // The ends of the names of layers whose weight it cuts out of a larger one on loading.
   const std::set<std::string>& splits() const { return splits_; }
   bool IsFloatInVllm(const std::string& layer) const;
+  bool has_quantized_embedding_in_vllm() const { return has_quantized_embedding_in_vllm_; }
   // Whether vLLM reorders its rows on loading, which tiles do not survive.
   bool IsPermutedInVllm(const std::string& layer) const;
   // The last parts of the names of layers that vLLM multiplies by as one matrix.
@@ -108,6 +110,7 @@ class Architecture {
 
   std::string type_;
   bool in_vllm_ = false;
+  bool has_quantized_embedding_in_vllm_ = false;
   bool in_sentence_transformer_ = false;
   std::set<std::string> bases_;
   std::map<std::string, Layer> layers_;

@@ -27,6 +27,14 @@ ordered_json GroupOfNoExperts() {
           {"format", "float-quantized"}};
 }
 
+ordered_json Fp8KvCache() {
+  return {{"num_bits", 8},
+          {"type", "float"},
+          {"symmetric", true},
+          {"dynamic", false},
+          {"strategy", "tensor"}};
+}
+
 class Translator {
  public:
   Translator(const ModelSink::Manifest& manifest, const Architecture& architecture)
@@ -66,6 +74,7 @@ class Translator {
     if (!quantized_.contains("lm_head")) floats_.insert("lm_head");
     floats_.insert(tied_layers.begin(), tied_layers.end());
     layout_.config = Config();
+    if (HasKvScales()) layout_.config["kv_cache_scheme"] = Fp8KvCache();
     if (verdicts.unpack_on_loading) layout_.config["dequantize"] = true;
     if (verdicts.needs_fp8_experts)
       layout_.config["config_groups"]["for_transformers"] = GroupOfNoExperts();
@@ -88,6 +97,14 @@ class Translator {
     if (stack) floats_.insert(absl::StrCat(stack->experts, ".0.", stack->parts[0]));
     has_strangers_ |=
         !stack && header.role() != "weight" && name.find("expert") != std::string::npos;
+  }
+
+  bool HasKvScales() const {
+    return std::ranges::any_of(left_, [&](const auto& each) {
+      const v1::TensorHeader& header = manifest_.tensors[each.second];
+      return header.role() == "k_scale" && wire::ToShape(header.shape()) == Shape{1} &&
+             left_.contains(header.layer() + ".v_scale");
+    });
   }
 
   // Removes the layer's tensor of that role from those left to store.
@@ -167,8 +184,18 @@ class Translator {
   bool CanTargetLinear() const {
     return schemes_.size() == 1 && architecture_.known() && !has_strangers_ &&
            std::ranges::none_of(quantized_, [&](const auto& each) {
-             return architecture_.HeldAs(each.first) == Held::kHead;
+             const Held held = architecture_.HeldAs(each.first);
+             return held == Held::kHead || held == Held::kEmbedding;
            });
+  }
+
+  // Whether there are quantized embeddings, and all are among those layers.
+  bool HasAllEmbeddings(const std::set<std::string>& layers) const {
+    std::set<bool> are_among;
+    for (const auto& [layer, quantized] : quantized_) {
+      if (architecture_.HeldAs(layer) == Held::kEmbedding) are_among.insert(layers.contains(layer));
+    }
+    return are_among == std::set{true};
   }
 
   ordered_json Config() const {
@@ -193,6 +220,8 @@ class Translator {
       ordered_json& group = config["config_groups"]["group_" + std::to_string(i)] = *groups[i];
       group["targets"] = CanTargetLinear() ? std::vector<std::string>{"Linear"}
                                            : TargetsFor(architecture_, members, others);
+      // vLLM gives most embeddings no name, and so finds their scheme only by their class.
+      if (HasAllEmbeddings(members)) group["targets"].push_back("Embedding");
       all.merge(members);
     }
     config["ignore"] = IgnoreListFor(architecture_, floats_, all);

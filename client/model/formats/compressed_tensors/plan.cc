@@ -31,8 +31,7 @@ absl::Status AdaptRule(v1::Rule& rule) {
     return Invalid(
         "the rule for %s does not fit compressed-tensors, which holds per_block with signed codes, "
         "and without LPBQ or a codec; use a preset such as w8a8, fp8 or w4a16, or end the output "
-        "in "
-        ".safetensors for the raw format",
+        "in .safetensors for the raw format",
         Quote(rule.match()));
   }
   if (given.scale_type() == v1::PerBlock::SCALE_TYPE_UNSPECIFIED) {

@@ -139,6 +139,7 @@ class Judge {
       if (runtime != kTransformers && *row.on_gpus != '\0') Note(runtime, row.on_gpus);
     }
     AddWidthAndSigns(quantized);
+    if (held == Held::kEmbedding) AddEmbedding(*quantized.scheme);
     if (expert && held != Held::kLinear) AddMergedExpert(layer, *quantized.scheme);
     if (held == Held::kRouter || architecture_.IsFloatInVllm(layer))
       Refuse(kVllm, "it builds routers and some other layers in float, and a rule names one");
@@ -254,6 +255,17 @@ class Judge {
       } else {
         Note(kVllm, "do not set VLLM_MARLIN_INPUT_DTYPE=int8, which misreads negative scales");
       }
+    }
+  }
+
+  void AddEmbedding(const ordered_json& scheme) {
+    reads_packed_ = true;  // transformers initialises every embedding, by its `weight`.
+    Refuse(kSglang, "quantd does not know it to have quantized embeddings");
+    const ordered_json& weights = scheme.at("weights");
+    if (!architecture_.has_quantized_embedding_in_vllm()) {
+      Refuse(kVllm, "it builds this model's embedding in float, and a rule names that");
+    } else if (32 % weights.at("num_bits").get<int>() != 0 || weights.at("symmetric") == false) {
+      Refuse(kVllm, "it has embeddings only of 2, 4 or 8 bits, without zero points");
     }
   }
 

@@ -148,7 +148,7 @@ class Selector {
       case Held::kTied:
         return Obstacle{Level::kLoader, "it is a head or layer that may be tied to another"};
       case Held::kEmbedding:
-        return Obstacle{Level::kLoader, "it is an embedding"};
+        return OfEmbedding(rule);
       case Held::kTransposed:
         return Obstacle{Level::kLoader,
                         "it is a Conv1D, stored [in, out], which only the raw format holds"};
@@ -172,6 +172,19 @@ class Selector {
     if (IsBesideExperts(layer, shape[0]))
       return Obstacle{Level::kAdvice, "it is the router of a mixture of experts"};
     return std::nullopt;
+  }
+
+  Obstacle OfEmbedding(const v1::Rule* rule) const {
+    if (rule == nullptr || rule->skip_unsuitable()) return {Level::kAdvice, "it is an embedding"};
+    if (architecture_.HasTiedLayers()) {
+      return {Level::kLoader,
+              "it is an embedding that the head may be tied to (save the model with "
+              "tie_word_embeddings off to quantize either)"};
+    }
+    const absl::StatusOr<Scheme> scheme = Scheme::Of(rule->method().per_block());
+    if (rule->has_activations() || (scheme.ok() && !scheme->is_integer()))
+      return {Level::kLoader, "it is an embedding, which is loaded only as integers, as in w8a16"};
+    return {Level::kAdvice, "it is an embedding"};
   }
 
   // For experts that transformers loads only as a stack of floats.

@@ -145,13 +145,25 @@ def _float_layers(definitions: list[ast.AST]) -> list[str]:
     return sorted(name for name in floats if name.rpartition(".")[2] not in quantized)
 
 
+@cache
+def _embeddings(definition: ast.AST) -> list[ast.Call]:
+    calls = (node for node in ast.walk(definition) if isinstance(node, ast.Call))
+    return [call for call in calls if ast.unparse(call.func) == "VocabParallelEmbedding"]
+
+
+def _quantizes_embedding(definitions: list[ast.AST]) -> bool:
+    calls = [call for definition in definitions for call in _embeddings(definition)]
+    return bool(calls) and all(map(_is_quantized, calls))
+
+
 def table_of(package: Path, version: str) -> str:
     source, lines = Source(package), {}
     for architecture, module, kind in source.architectures():
         definitions = list(source.reached_from(module, kind))
         fused = {names for each in definitions for names in _fused_sets(each)}
-        facts: dict[str, list[Any]] = {"fused": sorted(fused), "float": _float_layers(definitions)}
+        facts: dict[str, Any] = {"fused": sorted(fused), "float": _float_layers(definitions)}
         facts["permuted"] = ["q_proj", "k_proj"] if any(map(_permutes_qk, definitions)) else []
+        facts["embedding"] = _quantizes_embedding(definitions)
         line = [architecture, {field: value for field, value in facts.items() if value}]
         lines[architecture] = json.dumps(line, separators=(",", ":"))
     return "\n".join([json.dumps(["vllm", version]), *sorted(lines.values())]) + "\n"

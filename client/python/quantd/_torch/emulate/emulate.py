@@ -18,6 +18,7 @@ from quantd._report import Artifact
 from quantd._tensors import Tensor
 from quantd._torch.emulate.inputs import InputQuantizer
 from quantd._torch.model.bypasses import catch_bypasses
+from quantd._torch.model.kv_cache import SCALE_ROLES, cached_attentions, intercept_cache
 from quantd._torch.model.layout import Layer, Layout, Slot
 from quantd._torch.model.sharded import is_sharded
 from quantd._torch.model.wrappers import replace_forward
@@ -104,7 +105,9 @@ class Emulation:
 def quantize_inputs(
     layout: Layout, artifact: Artifact, undo: ExitStack, expert_inputs: bool = True
 ) -> None:
-    """Puts Q/DQ on the inputs of the layers whose encodings have it, until `undo` closes."""
+    """Puts Q/DQ on the inputs of the layers whose encodings have it, and on the keys and
+    values that have scales, until `undo` closes.
+    """
     experts: dict[torch.nn.Module, _Experts] = defaultdict(list)
     quantizers: dict[Layer, InputQuantizer] = {}
     for encoding in artifact.encodings:
@@ -128,9 +131,25 @@ def quantize_inputs(
             replace_forward(module, partial(_forward, module.forward, quantizer), undo)
             quantizers[layer] = quantizer
     catch_bypasses(layout.root, quantizers, lambda layer, x: quantizers[layer](x), undo)
+    _quantize_caches(layout, artifact, undo)
     for module, parts in experts.items() if expert_inputs else ():
         forward = partial(_forward_experts, module, parts)
         replace_forward(module, forward, undo)
+
+
+def _quantize_caches(layout: Layout, artifact: Artifact, undo: ExitStack) -> None:
+    if not any(name.endswith(SCALE_ROLES) for name in artifact.tensors):
+        return
+    for name, module in cached_attentions(layout).items():
+        scales = [artifact.tensors.get(f"{name}.{role}") for role in SCALE_ROLES]
+        if quantizers := [InputQuantizer.of_cache(each) for each in scales if each is not None]:
+            intercept_cache(module, partial(_cached, *quantizers), undo)
+
+
+def _cached(
+    of_keys: InputQuantizer, of_values: InputQuantizer, keys: torch.Tensor, values: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return of_keys(keys), of_values(values)
 
 
 def _forward_experts(

@@ -87,6 +87,12 @@ class InputQuantizer:
         smoothing = None if factors is None or bool((factors == 1).all()) else _Constant(factors)
         return cls(FakeQuantizer(scheme), static, smoothing, channel_axis)
 
+    @classmethod
+    def of_cache(cls, scale: Tensor) -> InputQuantizer:
+        """For keys or values in FP8."""
+        scheme = replace(_FORMATS["NUMBER_FORMAT_FP8_E4M3"], granularity="tensor")
+        return cls(FakeQuantizer(scheme), _Constant(scale.torch()), None, -1)
+
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.movedim(self.channel_axis, -1)
         if self.input_scale is None:

@@ -63,6 +63,11 @@ def rows_of(batch: torch.Tensor, padding: Padding | None = None) -> torch.Tensor
     return batch[None] if batch.ndim == 1 else batch.flatten(0, -2)
 
 
+def unpadded_rows(batch: torch.Tensor, padding: Padding | None) -> torch.Tensor:
+    """As `rows_of`, for a batch that may not fit the padding, and then keeps all its rows."""
+    return rows_of(batch, padding if padding is not None and padding.fits(batch.shape) else None)
+
+
 @dataclass(frozen=True)
 class Scope:
     module: torch.nn.Module

@@ -85,6 +85,14 @@ def _pass_on(length: int | None, /, *args: Any, **kwargs: Any) -> Any:
     return hidden if length is None else (hidden, *[None] * (length - 1))
 
 
+def skip_blocks(
+    modules: Sequence[torch.nn.Module], skipped: Sequence[int | None], undo: ExitStack
+) -> None:
+    """As many of the last modules as there are `skipped` lengths pass on their inputs."""
+    for module, length in zip(reversed(modules), reversed(skipped), strict=False):
+        replace_forward(module, partial(_pass_on, length), undo)
+
+
 class Recorder:
     """One pass of the model, and the calls that it made of some modules."""
 
@@ -103,10 +111,7 @@ class Recorder:
         skipped: Sequence[int | None] = (),
         stops: bool = False,
     ) -> Recorder:
-        """As many of the last modules as there are `skipped` lengths pass on their inputs.
-
-        If it `stops`, the pass ends at the call of the very last.
-        """
+        """See `skip_blocks`. If it `stops`, the pass ends at the call of the very last."""
         with ExitStack() as undo:
             keep = undo.enter_context
             for module in self._masks.modules:
@@ -116,8 +121,7 @@ class Recorder:
                 before = partial(self._before, stops and module is self._modules[-1])
                 keep(module.register_forward_pre_hook(before, with_kwargs=True))
                 keep(module.register_forward_hook(self._after))
-            for module, length in zip(reversed(self._modules), reversed(skipped), strict=False):
-                replace_forward(module, partial(_pass_on, length), undo)
+            skip_blocks(self._modules, skipped, undo)
             try:
                 root(*batch[0], **batch[1])
             except StopForwardError as stop:

@@ -21,9 +21,13 @@ from dataclasses import dataclass, field
 
 import torch
 
+from quantd._torch.model.devices import CPU
 from quantd._torch.model.layout import Layer
-from quantd._torch.model.padding import Padding, rows_of
+from quantd._torch.model.padding import Padding, unpadded_rows
 from quantd._torch.observe.grams import Gram, add_products, factor_type
+from quantd._torch.sequential.held_out import HELD_OUT_ROWS
+from quantd._torch.sequential.ranks import Ranks
+from quantd._torch.sequential.token_weights import RowCounts
 
 # The ridge, as a multiple of the median of the Gram matrix's diagonal. With the mean, one outlying
 # channel would drown the rest.
@@ -62,13 +66,13 @@ class Captured:
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-def ridge_factor(gram: Gram) -> torch.Tensor | None:
+def ridge_factor(gram: Gram, damping: float = _DAMPING) -> torch.Tensor | None:
     """The Cholesky factor of X^T X + lambda I. None if X was all zeros, or its sums overflowed."""
     matrix = gram.lower()
     diagonal = matrix.diagonal()
     if not diagonal.any():
         return None
-    ridge = _DAMPING * diagonal[diagonal > 0].median() + 1e-5 * diagonal
+    ridge = damping * diagonal[diagonal > 0].median() + 1e-5 * diagonal
     for _ in range(_MAX_RAISES):
         diagonal += ridge
         factor, failure = torch.linalg.cholesky_ex(matrix)
@@ -91,8 +95,11 @@ class Correction:
         self._earlier = writers[: writers.index(layer.name)] if self._is_residual_writer else []
         # E^T X, summed over the batches.
         self.cross_products = torch.zeros(self._weight.shape, device=weight.device)
+        self._held_out: list[tuple[torch.Tensor, torch.Tensor]] = []  # Rows of E and of X.
 
-    def add(self, floats: Captured, quantized: Captured, padding: Padding | None) -> None:
+    def add(
+        self, floats: Captured, quantized: Captured, padding: Padding | None, counts: RowCounts
+    ) -> None:
         """Adds a batch, whose tensors may be on several devices.
 
         One in which the layer does not take every token, as if it were an expert, adds no error.
@@ -110,17 +117,41 @@ class Correction:
         if self._is_residual_writer:
             errors += _difference(floats.hidden, quantized.hidden).to(device)
         x = quantized.inputs[self._name].to(device)
-        if padding is not None and not padding.fits(x.shape):
-            padding = None
-        dense = {"dtype": factor_type(x), "memory_format": torch.contiguous_format, "copy": True}
-        left, right = (rows_of(each, padding).T.to(**dense) for each in (errors, x))
-        add_products(self.cross_products, left, right)
+        (errors, later_errors), (x, later_x) = (
+            counts.split(self._name, unpadded_rows(each, padding)) for each in (errors, x)
+        )
+        if len(later_x):
+            last = slice(-HELD_OUT_ROWS, None)
+            self._held_out.append(
+                (later_errors[last].to(CPU, copy=True), later_x[last].to(CPU, copy=True))
+            )
+        if len(x):
+            dense = {
+                "dtype": factor_type(x),
+                "memory_format": torch.contiguous_format,
+                "copy": True,
+            }
+            add_products(self.cross_products, errors.T.to(**dense), x.T.to(**dense))
 
-    def weight(self, factor: torch.Tensor, strength: float) -> torch.Tensor:
-        """W + strength * D, from the `ridge_factor`. It uses up the sums."""
+    def add_up(self, ranks: Ranks) -> None:
+        self._held_out = [pair for own in ranks.each(lambda: self._held_out) for pair in own]
+        ranks.add_up(self.cross_products)
+
+    def weight(self, factor: torch.Tensor, strength: float) -> torch.Tensor | None:
+        """W + strength * D, from the `ridge_factor`. It uses up the sums.
+
+        With rows held out, the strength is at most what is best for those. None if that is 0.
+        """
         change, factor = self.cross_products, factor.to(self._weight.device)
         for triangle, upper in ((factor.T, True), (factor, False)):
             change = torch.linalg.solve_triangular(triangle, change, upper=upper, left=False)
+        if self._held_out:
+            errors, x = (torch.cat(rows).to(change) for rows in zip(*self._held_out, strict=True))
+            moves = x @ change.T
+            best = float((errors * moves).sum() / moves.square().sum())
+            if not best > 0:
+                return None
+            strength = min(strength, best)
         weight = change.mul_(strength).add_(self._weight).to(self._weight.dtype)
         return (weight.T if self._is_transposed else weight).contiguous()
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy.typing as npt
@@ -14,9 +16,10 @@ from quantd._errors import StateError
 from quantd._options import Options
 from quantd._report import Artifact
 from quantd._service import Service, matched_layers
-from quantd._tensors import LazyTensor
+from quantd._tensors import LazyTensor, Tensor
 from quantd._torch.model.devices import release_idle_memory
 from quantd._torch.sequential.correction import Correction, ridge_factor
+from quantd._torch.sequential.guard import Stages, note_of_dropped
 from quantd._torch.sequential.observation import Observation
 from quantd._torch.sequential.plan import Plan
 from quantd._torch.sequential.ranks import Ranks
@@ -25,28 +28,53 @@ from quantd._torch.units.unit_names import Unit
 
 _GRAM = ".input_gram"
 
+# The packed Gram matrices of the loss's gradients, by layer.
+OutputGrams = dict[str, npt.NDArray[Any]]
+
 
 @dataclass
 class Fitted:
     artifact: Artifact = field(default_factory=lambda: Artifact({}, []))
     reports: list[dict[str, Any]] = field(default_factory=list)
+    # As in `Progress`.
+    unseen: list[str] = field(default_factory=list)
+    unmasked: list[str] = field(default_factory=list)
+    diverged: list[str] = field(default_factory=list)
+    refitted: list[str] = field(default_factory=list)
+
+    def drop(self, layers: Collection[str] | None, stages: str) -> None:
+        """Notes that the guard has dropped them, for those layers or with None for all."""
+        for report in self.reports:
+            if layers is None or report["name"] in layers:
+                report["fallbacks"] = [*report["fallbacks"], note_of_dropped(stages)]
 
     def add(self, other: Fitted) -> None:
         self.artifact.tensors.update(other.artifact.tensors)
         self.artifact.encodings.extend(other.artifact.encodings)
         self.reports += other.reports
+        self.unseen += other.unseen
+        self.unmasked += other.unmasked
+        self.diverged += other.diverged
 
 
 class Fitter:
     def __init__(
-        self, service: Service, ranks: Ranks, plan: Plan, options: Options, strength: float
+        self,
+        service: Service,
+        ranks: Ranks,
+        plan: Plan,
+        options: Options,
+        strength: float,
+        device: torch.device | None,
     ) -> None:
+        self.corrects = strength > 0
+        self._device = device
         self._service = service
         self._ranks = ranks
         self._strength = strength
         self._matched = set(plan.matched)
         self._rules = [{**rule, "optional": True} for rule in plan.recipe["rules"]]
-        self._options = replace(
+        self.options = replace(
             options,
             output=None,
             format=options.resolved_format(),
@@ -65,13 +93,27 @@ class Fitter:
         tensors: Mapping[str, LazyTensor],
         observation: Observation,
         corrections: dict[str, Correction],
+        output_grams: OutputGrams,
+        stages: Stages,
     ) -> Fitted:
         """Each rank makes the calls for its share, and all get the whole. It uses up the sums."""
+        observation.add_up(self._ranks, self._device)
+        for correction in corrections.values():
+            correction.add_up(self._ranks)
         own = share_of(step, self._ranks.rank, self._ranks.count)
-        whole = Fitted()
-        for part in self._ranks.each(lambda: self._fit(own, tensors, observation, corrections)):
+        grams = {n: output_grams.pop(n) for n in consumers_of(step) & output_grams.keys()}
+        whole = Fitted(
+            unseen=[name for name, rows in observation.rows().items() if not rows],
+            unmasked=sorted(observation.unmasked),
+            diverged=sorted(observation.diverged),
+        )
+        fit = partial(self._fit, own, tensors, observation, corrections, grams, stages)
+        for part in self._ranks.each(fit):
             whole.add(part)
         return whole
+
+    def dequantized(self, artifact: Artifact) -> dict[str, Tensor]:
+        return self._service.dequantize(artifact, progress=False, timeout=self.options.timeout)
 
     def _fit(
         self,
@@ -79,6 +121,8 @@ class Fitter:
         available: Mapping[str, LazyTensor],
         observation: Observation,
         corrections: dict[str, Correction],
+        output_grams: OutputGrams,
+        stages: Stages,
     ) -> Fitted:
         if not units:
             return Fitted()
@@ -89,15 +133,22 @@ class Fitter:
         # The whole model decided which layers stay in float, and a part of it might differ.
         kept = "|".join(map(re.escape, sorted(names - self._matched)))
         rules = [{"match": kept, "method": {"keep": {}}, "optional": True}, *self._rules]
-        options = replace(self._options, recipe={"rules": rules}, units=units)
+        if not stages.gptq:
+            rules = [{**rule, "rounding": None} for rule in rules]
+        options = replace(self.options, recipe={"rules": rules}, units=units)
         with self._service.temporary_session() as session:
             observation.send_ranges(session, names)
-            tensors |= self._corrected(observation, corrections, consumers_of(units))
+            corrected = self._corrected(observation, corrections, consumers_of(units))
+            tensors |= {f"{n}.weight": each for n, each in corrected.items() if each is not None}
             matched = matched_layers(tensors, options)
             units, grams = _with_grams(units, observation, matched)
             # With one rule each is sent once, and no network can lose it.
             if self._service.client.is_embedded and len(set(matched.values())) == 1:
                 grams = {name: _handed_over(triangle) for name, triangle in grams.items()}
+            for name in output_grams.keys() & matched.keys():
+                triangle = output_grams.pop(name)
+                grams[f"{name}.output_gram"] = triangle
+                grams[f"{name}.output_scale"] = torch.ones(math.isqrt(2 * len(triangle)))
             release_idle_memory()
             service = replace(self._service, session=session)
             report = service.quantize(tensors | grams, replace(options, units=units))
@@ -110,12 +161,14 @@ class Fitter:
             if name + _GRAM in grams and "no Gram matrix" in str(layer["fallbacks"]):
                 raise StateError("the server takes no Gram matrices with a call; upgrade it")
             layer["rows_observed"] = str(rows.get(name) or layer["rows_observed"])
-        return Fitted(artifact, report.data["layers"])
+        fitted = Fitted(artifact, report.data["layers"])
+        fitted.drop([name for name, each in corrected.items() if each is None], "the correction")
+        return fitted
 
     def _corrected(
         self, observation: Observation, corrections: dict[str, Correction], names: set[str]
-    ) -> dict[str, torch.Tensor]:
-        """By the tensors' names. Layers that read one input share its factorisation."""
+    ) -> dict[str, torch.Tensor | None]:
+        """By layer, with None where it does not help. Readers of one input share its factor."""
         weights = {}
         for readers, gram in observation.grams.items():
             # The first layers of the first block have no errors before them.
@@ -126,7 +179,7 @@ class Fitter:
             ]
             if erring and (factor := ridge_factor(gram)) is not None:
                 for name in erring:
-                    weights[f"{name}.weight"] = corrections.pop(name).weight(factor, self._strength)
+                    weights[name] = corrections.pop(name).weight(factor, self._strength)
                 del factor
         corrections.clear()
         return weights

@@ -8,6 +8,7 @@ from typing import Any
 
 from quantd._torch.model.batches import Arguments
 from quantd._torch.model.layout import Layout
+from quantd._torch.sequential.gradients import batch_step
 from quantd._torch.sequential.plan import Plan
 from quantd._torch.sequential.recording import IN_MEMORY_BYTES
 from quantd._torch.sequential.source import Source
@@ -38,20 +39,29 @@ def needs_of(source: Source, plan: Plan, batches: Sequence[Arguments], corrects:
     layout, survey = source.layout, plan.survey
     sizes = layer_bytes(layout)
     states = [int(survey.state_bytes * elements_of(batch)) for batch in batches]
-    tokens = max(states) // (
-        2 * survey.state_width
-    )  # At most, since an element has 2 bytes or more.
+    # In a batch, at most, since an element has 2 bytes or more.
+    tokens = max(states) // (2 * survey.state_width)
+    element_bytes = next(layout.root.parameters()).element_size()
+    all_tokens = sum(states) // (element_bytes * survey.state_width)
+    step = batch_step(all_tokens, survey.state_width) if plan.needs_gradients else None
     working = largest_block = 0
     for names, units in zip(survey.layers, plan.units[1:], strict=True):
         part = layout.part(layout.root, set(names))
         steps = (_step_bytes(part, s, tokens, corrects) for s in steps_of(part, survey, units))
         block = sum(sizes[name] for name in names)
         # The float block, its twin, and a step's weights as they come back.
-        working = max(working, 3 * block + max(steps, default=0))
+        gradients = _gradient_bytes(part, consumers_of(units), tokens) if step else 0
+        working = max(working, 3 * block + max(steps, default=0) + gradients)
         largest_block = max(largest_block, block)
     working = max(working, _step_bytes(layout, plan.units[0], tokens, corrects=False))
     # The first block's inputs, and the states before and after a block.
-    disk = sum(states) * (1 + 2 * (2 if corrects else 1)) if len(survey.blocks) > 1 else 0
+    streams = 2 if plan.follows_floats(corrects) else 1
+    disk = sum(states) * (1 + 2 * streams) if len(survey.blocks) > 1 else 0
+    if step:  # Every block's outputs, and their gradients in BF16. The head's are in memory.
+        swept = len(survey.blocks) * sum(states) // step
+        disk += swept + swept * 2 // element_bytes
+        widest = max((n for _, n, _ in _shapes(layout, set(layout.layers))), default=0)
+        working = max(working, 4 * tokens * widest)
     host = min(sum(states), IN_MEMORY_BYTES)
     if source.is_in_memory:  # The report keeps the result.
         host += int(plan.report["totals"]["bytes_after"])
@@ -89,6 +99,13 @@ def _triangles(layout: Layout, units: Sequence[Unit]) -> int:
 
 def _gram_bytes(layout: Layout, plan: Plan) -> int:
     return max(_triangles(layout, units) for units in plan.units)
+
+
+def _gradient_bytes(layout: Layout, names: set[str], tokens: int) -> int:
+    """A block's Gram matrices of gradients, one's copy and factor, and what a pass back keeps."""
+    dense = [(k, n) for k, n, is_expert in _shapes(layout, names) if not is_expert]
+    factoring = max((8 * n * n for _, n in dense), default=0)
+    return sum(2 * n * n + 4 * tokens * (k + n) for k, n in dense) + factoring
 
 
 def _step_bytes(layout: Layout, step: Sequence[Unit], tokens: int, corrects: bool) -> int:

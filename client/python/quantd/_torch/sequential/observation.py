@@ -15,7 +15,9 @@ from quantd._torch.model.padding import Masks
 from quantd._torch.observe.grams import Gram, Grams
 from quantd._torch.observe.hooks import LayerHooks
 from quantd._torch.observe.reduction import Readers, Reducer
+from quantd._torch.observe.shares import Share
 from quantd._torch.sequential.ranks import Ranks
+from quantd._torch.sequential.token_weights import RowCounts
 from quantd._writer import Role, Statistics
 
 
@@ -38,18 +40,34 @@ class _Ranges(dict[Readers, Statistics]):
         self[layers] = statistics
 
 
+class _FittedGrams(Grams):
+    counts: RowCounts | None = None
+
+    def add(self, readers: Readers, rows: torch.Tensor, share: Share) -> None:
+        if len(fitted := rows if self.counts is None else self.counts.of_input(readers, rows)):
+            super().add(readers, fitted, share)
+
+
 class Observation:
     """Of all the layers of `part`, for as long as `stack` is open."""
 
-    def __init__(self, part: Layout, masks: Masks, stack: ExitStack) -> None:
+    def __init__(
+        self, part: Layout, masks: Masks, stack: ExitStack, with_grams: bool = True
+    ) -> None:
         self._layers = part.layers
         self._ranges = _Ranges()
         matrices = [name for name, layer in part.layers.items() if layer.kind != "convolution"]
-        grams = Grams(matrices, torch.float32)
-        self.grams = grams.by_readers
-        self._hooks = LayerHooks(part, Reducer(self._ranges, False, False, grams), masks, stack)
+        self._sums = _FittedGrams(matrices if with_grams else (), torch.float32)
+        self.grams = self._sums.by_readers
+        self._hooks = LayerHooks(
+            part, Reducer(self._ranges, False, False, self._sums), masks, stack
+        )
         self.unmasked: set[str] = set()
         self.diverged: set[str] = set()
+
+    def begin_pass(self, counts: RowCounts) -> None:
+        """For the ranges all rows count alike, even those that are held out."""
+        self._sums.counts = counts
 
     def end_pass(self) -> None:
         self._hooks.end_pass()

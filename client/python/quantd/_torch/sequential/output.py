@@ -28,6 +28,8 @@ class Progress:
     unseen: list[str] = field(default_factory=list)
     unmasked: list[str] = field(default_factory=list)
     diverged: list[str] = field(default_factory=list)
+    refitted: list[str] = field(default_factory=list)  # Blocks that the guard sent back.
+    no_gradients: str = ""  # Why a recipe that wants the model's has gone without.
 
     def add(self, later: Progress) -> None:
         self.plan, self.stages = self.plan or later.plan, later.stages
@@ -35,6 +37,8 @@ class Progress:
         self.unseen += later.unseen
         self.unmasked += later.unmasked
         self.diverged += later.diverged
+        self.refitted += later.refitted
+        self.no_gradients = self.no_gradients or later.no_gradients
 
 
 class PartialOutput:

@@ -36,6 +36,19 @@ class Plan:
     def of_json(cls, fields: Mapping[str, Any]) -> Plan:
         return cls(**{**fields, "survey": Survey(**fields["survey"])})
 
+    @property
+    def is_guarded(self) -> bool:
+        return any(rule.get("guard") for rule in self.recipe["rules"])
+
+    @property
+    def needs_gradients(self) -> bool:
+        roundings = (rule.get("rounding", {}) for rule in self.recipe["rules"])
+        return any(rounding.get("gptq", {}).get("across_rows") for rounding in roundings)
+
+    def follows_floats(self, corrects: bool) -> bool:
+        """Whether the float model's hidden states go through the blocks too."""
+        return corrects or self.is_guarded or self.needs_gradients
+
     def settled(self, options: Options) -> Options:
         """For another dry run, which chooses nothing."""
         units = [unit for place in self.units for unit in place]

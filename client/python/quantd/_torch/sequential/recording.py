@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from quantd._errors import InvalidInputError
 from quantd._torch.model.batches import Arguments
+from quantd._torch.model.devices import CPU
 from quantd._torch.model.padding import Masks
 from quantd._torch.sequential.blocks import Call, Recorder
 from quantd._torch.sequential.source import Source
@@ -19,21 +20,30 @@ from quantd._torch.sequential.twin import Batch
 
 # Of hidden states that need not outlast the process, this many bytes are spared the disk.
 IN_MEMORY_BYTES = 256 << 20
+_OTHER_IN_MEMORY_BYTES = 32 << 20
 
 
 class Recording:
     """For one rank's batches. Its files are in `folder`, and start with `prefix`."""
 
     def __init__(
-        self, source: Source, survey: Survey, folder: Path, prefix: str, durable: bool
+        self,
+        source: Source,
+        survey: Survey,
+        held_out: Mapping[int, float],
+        folder: Path,
+        prefix: str,
+        durable: bool,
     ) -> None:
+        """`held_out` has the `held_out_shares` of its batches, by their numbers among all."""
+        self.held_out = held_out
         self.masks = Masks(source.layout.root)
         self._source = source
         self._survey = survey
         self._folder, self._prefix = folder, prefix
         self._durable = durable
         self._modules = survey.modules(source.layout.root)
-        self._calls: list[list[Call]] = [[] for _ in self._modules]
+        self._calls: list[dict[int, Call]] = [{} for _ in self._modules]
         # The hidden states that come from the model's own code, by block and batch,
         self._inputs = Spill(self._path("inputs"), IN_MEMORY_BYTES)
         # and those from the block before. The earlier ones stay until the new are accounted for.
@@ -41,35 +51,53 @@ class Recording:
         self._earlier: Spill | None = None
 
     def record(
-        self, batches: Sequence[Arguments], first: int, end_pass: Callable[[], None]
+        self, batches: Mapping[int, Arguments], first: int, end_pass: Callable[[], None]
     ) -> None:
         """For the blocks from `first` on. An earlier run has left that one's states."""
         self._folder.mkdir(parents=True, exist_ok=True)  # A rank may have a disk of its own.
         with self._source.running():
-            for number, batch in enumerate(batches):
+            for number, batch in batches.items():
                 for block, call in list(enumerate(self._calls_of(batch)))[first:]:
                     if call.hidden is not None:
                         self._inputs[f"{block} {number}"] = call.hidden
-                    self._calls[block].append(call.given(None))
+                    self._calls[block][number] = call.given(None)
                 end_pass()
         if first and self.is_chained(first):
             self._states = Spill.saved_at(self._path(f"states-{first}"))
 
     def is_chained(self, block: int) -> bool:
         """Whether there is such a block, and it takes the output of the one before in any batch."""
-        count = len(self._calls[block]) if block < len(self._calls) else 0
-        return any(f"{block} {number}" not in self._inputs for number in range(count))
+        numbers = self._calls[block] if block < len(self._calls) else ()
+        return any(f"{block} {number}" not in self._inputs for number in numbers)
+
+    def call(self, block: int, number: int) -> tuple[Call, torch.Tensor | None]:
+        """With its hidden state, unless that is the output of the block before."""
+        device, key = self._source.device, f"{block} {number}"
+        hidden = self._inputs.get(key, device) if key in self._inputs else None
+        return self._calls[block][number].to(device), hidden
+
+    def tokens(self) -> dict[int, int]:
+        """In each batch, at the first block."""
+        states = ((number, self._inputs.get(f"0 {number}", CPU)) for number in self._calls[0])
+        return {number: state.shape[:-1].numel() for number, state in states}
+
+    def spill(self, name: str, durable: bool = False) -> Spill:
+        """For other tensors of this rank. A `durable` one is on disk, if the states are."""
+        return Spill(self._path(name), 0 if durable and self._durable else _OTHER_IN_MEMORY_BYTES)
+
+    def saved_spill(self, name: str) -> Spill:
+        return Spill.saved_at(self._path(name))
 
     def batches(self, block: int) -> Iterator[Batch]:
         device, states = self._source.device, self._states
-        for number, call in enumerate(self._calls[block]):
+        for number, call in self._calls[block].items():
             if states is None or f"{block} {number}" in self._inputs:
                 floats = quantized = self._inputs.get(f"{block} {number}", device)
             else:
                 floats = quantized = states.get(f"quantized {number}", device)
                 if f"float {number}" in states:
                     floats = states.get(f"float {number}", device)
-            yield call.to(device), floats, quantized
+            yield Batch(number, call.to(device), floats, quantized, self.held_out[number])
 
     def advance(self, block: int, outputs: Iterable[tuple[Any, Any]]) -> None:
         """Keeps a block's outputs as the next one's states. They are computed only if needed."""
@@ -77,7 +105,7 @@ class Recording:
         if self.is_chained(block + 1):
             allowance = 0 if self._durable else IN_MEMORY_BYTES
             states = Spill(self._path(f"states-{block + 1}"), allowance)
-            for number, (floats, quantized) in enumerate(outputs):
+            for number, (floats, quantized) in zip(self._calls[block], outputs, strict=True):
                 for key, state in ((f"float {number}", floats), (f"quantized {number}", quantized)):
                     if isinstance(state, torch.Tensor):
                         is_visiting = self._source.device is not None
@@ -85,7 +113,7 @@ class Recording:
             if self._durable:
                 states.save()
         self._earlier, self._states = self._states, states
-        self._calls[block] = []
+        self._calls[block] = {}
 
     def forget_earlier(self) -> None:
         """Once the output has recorded the block as finished."""

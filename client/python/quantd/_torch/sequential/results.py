@@ -15,6 +15,7 @@ from quantd._report import Artifact, Report
 from quantd._service import Service
 from quantd._tensors import LazyTensor, as_tensor
 from quantd._torch.emulate.emulate import Emulation
+from quantd._torch.model.kv_cache import SCALE_ROLES
 from quantd._torch.model.layout import merged_layout
 from quantd._torch.observe.calibrate import listed
 from quantd._torch.sequential.output import Progress
@@ -43,6 +44,13 @@ def report_of(plan: Plan, progress: Progress) -> Report:
             f"{listed(progress.diverged)} shared an input at first but not later, so their "
             "statistics cover each other's inputs; if that costs too much, leave them unquantized"
         )
+    if progress.no_gradients:
+        notes.append(f"errors were not passed across rows, as {progress.no_gradients}")
+    if progress.refitted:
+        notes.append(
+            f"held-out data did not show {listed(progress.refitted)} to gain from every stage, so "
+            "some were dropped there; calibrate on more data"
+        )
     for note in notes:
         warn(note)
     data = {name: value for name, value in plan.report.items() if name != "forecast"}
@@ -52,7 +60,9 @@ def report_of(plan: Plan, progress: Progress) -> Report:
 
 def with_floats(quantized: Artifact, tensors: Mapping[str, LazyTensor]) -> Artifact:
     """The whole model: with copies of the tensors that no step has taken."""
-    taken = {name.rpartition(".")[0] for name in quantized.tensors}
+    taken = {
+        name.rpartition(".")[0] for name in quantized.tensors if not name.endswith(SCALE_ROLES)
+    }
     rest = {name: lazy for name, lazy in tensors.items() if name.rpartition(".")[0] not in taken}
     copies = {name: as_tensor(lazy.load().clone(), name) for name, lazy in rest.items()}
     return Artifact({**copies, **quantized.tensors}, quantized.encodings)

@@ -7,7 +7,8 @@ and only one block's weights and one step's Gram matrices need be in memory at a
 1. Rank 0 opens the output's work folder, and makes the `plan` unless an earlier run has left one.
 2. Each rank records the blocks' arguments for its share of the batches. That pass also calibrates
    the layers that are in no block, which are the first stage.
-3. Each block is a stage, and is quantized in steps. Its results are written, its outputs become the
+3. If the recipe passes errors across rows, a sweep forward and back finds the `gradients`.
+4. Each block is a stage, and is quantized in steps. Its results are written, its outputs become the
    next block's hidden states, and only then is the stage recorded as finished.
 """
 
@@ -28,27 +29,28 @@ from quantd._errors import InvalidInputError, StateError
 from quantd._files import PathLike
 from quantd._options import Options
 from quantd._progress import progress_bar
-from quantd._report import MIN_SQNR, Artifact, Emulator, Report
+from quantd._report import MIN_SQNR, Emulator, Report
 from quantd._service import Service
-from quantd._tensors import LazyTensor
 from quantd._torch.checkpoint.comparison import compare
 from quantd._torch.checkpoint.export import prepared, tensors_of
 from quantd._torch.model.batches import Arguments, arguments_of, evaluating
-from quantd._torch.model.devices import CPU, copies_of, moved
+from quantd._torch.model.devices import CPU, moved
 from quantd._torch.model.precision import quick_products
 from quantd._torch.sequential import results
-from quantd._torch.sequential.correction import Correction
+from quantd._torch.sequential.block_fitter import BlockFitter, Means
 from quantd._torch.sequential.fitting import Fitted, Fitter
 from quantd._torch.sequential.forecast import layer_bytes, needs_of
+from quantd._torch.sequential.gradients import Gradients, gradients_of
+from quantd._torch.sequential.guard import Stages
+from quantd._torch.sequential.held_out import held_out_shares
+from quantd._torch.sequential.kv_scales import planned_kv_scales
 from quantd._torch.sequential.observation import Observation
 from quantd._torch.sequential.output import PartialOutput, Progress
 from quantd._torch.sequential.plan import Plan, make_plan
 from quantd._torch.sequential.ranks import Ranks, joined
 from quantd._torch.sequential.recording import Recording
 from quantd._torch.sequential.source import Source, digest_of, opened
-from quantd._torch.sequential.steps import consumers_of, steps_of
-from quantd._torch.sequential.twin import Twin
-from quantd._torch.units.unit_names import Unit
+from quantd._torch.sequential.steps import consumers_of
 
 
 @dataclass(frozen=True)
@@ -59,10 +61,13 @@ class SequentialOptions:
     device: str | int | torch.device | None
     distributed: bool
     restart: bool
+    kv_cache: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.correction <= 1:
             raise InvalidInputError(f"correction is {self.correction}; give a share from 0 to 1")
+        if self.kv_cache not in (None, "fp8"):
+            raise InvalidInputError(f'kv_cache is {self.kv_cache!r}; give "fp8", or leave it out')
 
 
 def quantize_sequentially(
@@ -111,6 +116,7 @@ class _Run:
         self._options = options
         self._settings = settings
         self._tensors = tensors_of(options, source.layout, source.read)
+        self._kv_scales = planned_kv_scales(source.layout) if settings.kv_cache else {}
         self._output: PartialOutput | None = None
         self._progress = Progress()
         self._stage = Progress()  # What the stage that is under way has added.
@@ -128,9 +134,11 @@ class _Run:
             if options.output is None or (self._source.is_in_memory and not self._progress.stages):
                 self._kept = Fitted()
             folder = scratch or Path(stack.enter_context(tempfile.TemporaryDirectory("-quantd")))
-            recording = Recording(
-                self._source, plan.survey, folder, f"rank-{ranks.rank}", durable=scratch is not None
-            )
+            count = len(self._batches)
+            shares = held_out_shares(count) if plan.is_guarded else [0.0] * count
+            own = {number: shares[number] for number in self._own_batches()}
+            name, durable = f"rank-{ranks.rank}", scratch is not None
+            recording = Recording(self._source, plan.survey, own, folder, name, durable)
             with closing(recording):
                 self._quantize(plan, recording)
             report = results.report_of(plan, self._progress)
@@ -158,6 +166,7 @@ class _Run:
         identity = {
             "the batches": digest_of(leaves),
             "the correction": repr(float(self._settings.correction)),
+            "the key-value cache": str(self._settings.kv_cache),
             "the number of ranks": str(count),
             **self._ranks.all_succeed(self._source.identity),
         }
@@ -183,31 +192,43 @@ class _Run:
         if output is not None:
             progress.add(output.earlier)
             results.finished({"layers": progress.reports}, options.min_sqnr)
+        tensors = self._tensors | self._kv_scales
         with self._service.temporary_session() as session:
             service = replace(self._service, session=session)
             plan = progress.plan or make_plan(
-                service, self._source, self._tensors, self._batches, options
+                service, self._source, tensors, self._batches, options
             )
             needs = needs_of(self._source, plan, self._batches, self._settings.correction > 0)
             if output is not None:
-                output.begin(service, self._tensors, plan, needs.disk)
+                output.begin(service, tensors, plan, needs.disk)
         forecast = needs.added_to(plan.report["forecast"])
         progress.plan = replace(plan, report={**plan.report, "forecast": forecast})
         return progress, None if output is None else output.scratch
 
     def _quantize(self, plan: Plan, recording: Recording) -> None:
         ranks, count = self._ranks, len(plan.survey.blocks)
-        fitter = Fitter(self._service, ranks, plan, self._options, self._settings.correction)
+        fitter = Fitter(
+            self._service,
+            ranks,
+            plan,
+            self._options,
+            self._settings.correction,
+            self._source.device,
+        )
         first = max(self._progress.stages - 1, 0)
         sizes = layer_bytes(self._source.layout)
         ends = [0, *accumulate(sum(map(sizes.__getitem__, each)) for each in plan.survey.layers)]
         self._record(plan, fitter, recording, first)
+        gradients = self._gradients(plan, recording, first)
+        means = Means(
+            self._source, ranks, plan, fitter, recording, gradients, bool(self._kv_scales)
+        )
         wanted = self._options.progress if ranks.rank == 0 else False
         with progress_bar("quantizing blocks", wanted) as bar:
             tell = bar or (lambda done, total: None)
             ranks.first(partial(tell, ends[first], ends[-1]))
             for block in range(first, count):
-                self._quantize_block(plan, fitter, recording, block)
+                self._quantize_block(means, block)
                 self._end_stage(block + 2)
                 recording.forget_earlier()
                 ranks.first(partial(tell, ends[block + 1], ends[-1]))
@@ -219,56 +240,37 @@ class _Run:
         with ExitStack() as hooks:
             part = layout.part(layout.root, consumers_of(units).intersection(plan.matched))
             observation = Observation(part, recording.masks, hooks)
-            own = self._batches[ranks.rank :: ranks.count]
+            own = self._own_batches()
             ranks.all_succeed(partial(recording.record, own, first, observation.end_pass))
         if units:
-            self._fit(fitter, units, self._tensors, observation, {})
+            self._accept(fitter.fit(units, self._tensors, observation, {}, {}, Stages()))
             self._end_stage(1)
 
-    def _quantize_block(self, plan: Plan, fitter: Fitter, recording: Recording, block: int) -> None:
+    def _own_batches(self) -> dict[int, Arguments]:
+        return dict(list(enumerate(self._batches))[self._ranks.rank :: self._ranks.count])
+
+    def _gradients(self, plan: Plan, recording: Recording, first: int) -> Gradients | None:
+        """For the blocks from `first` on. An earlier run has left them, if it finished any."""
+        if not plan.needs_gradients or not any(plan.units[first + 1 :]):
+            return None
+        if first:
+            return None if self._progress.no_gradients else Gradients.saved(recording)
+        found = gradients_of(self._source, self._ranks, plan.survey, recording, self._own_batches())
+        if isinstance(found, Gradients):
+            return found
+        self._stage.no_gradients = found
+        return None
+
+    def _quantize_block(self, means: Means, block: int) -> None:
         """Its copies are gone on return, before those of the next block are made."""
-        source, ranks, units = self._source, self._ranks, plan.units[block + 1]
-        module = source.layout.root.get_submodule(plan.survey.blocks[block])
-        feeds_next = any(ranks.each(partial(recording.is_chained, block + 1)))
-        if not units and not feeds_next:
-            recording.advance(block, ())
+        feeds_next = any(self._ranks.each(partial(means.recording.is_chained, block + 1)))
+        if not (means.plan.units[block + 1] or feeds_next or self._kv_scales):
+            means.recording.advance(block, ())
             return
-        copies = ranks.all_succeed(lambda: copies_of(module, source.device, source.values))
-        names = set(plan.survey.layers[block])
-        floats = source.layout.part(module, names, copies)
-        tensors = tensors_of(self._options, floats)
-        twin = Twin(
-            floats,
-            names.intersection(plan.survey.dense),
-            recording.masks,
-            partial(recording.batches, block),
-            corrects=self._settings.correction > 0,
-        )
-        with closing(twin):
-            steps = steps_of(floats, plan.survey, units)
-            for step in steps:
-                observe = partial(twin.observe, consumers_of(step).intersection(plan.matched))
-                artifact = self._fit(fitter, step, tensors, *ranks.all_succeed(observe))
-                if step is not steps[-1] or feeds_next:
-                    ranks.all_succeed(partial(self._emulate, twin, artifact))
-            ranks.all_succeed(lambda: recording.advance(block, twin.outputs()))
+        for fitted in BlockFitter(means, block, feeds_next).fit():
+            self._accept(fitted)
 
-    def _emulate(self, twin: Twin, artifact: Artifact) -> None:
-        timeout = self._options.timeout
-        twin.apply(artifact, self._service.dequantize(artifact, progress=False, timeout=timeout))
-
-    def _fit(
-        self,
-        fitter: Fitter,
-        step: Sequence[Unit],
-        tensors: Mapping[str, LazyTensor],
-        observation: Observation,
-        corrections: dict[str, Correction],
-    ) -> Artifact:
-        observation.add_up(self._ranks, self._source.device)
-        for correction in corrections.values():
-            self._ranks.add_up(correction.cross_products)
-        fitted = fitter.fit(step, tensors, observation, corrections)
+    def _accept(self, fitted: Fitted) -> None:
         try:
             results.finished({"layers": fitted.reports}, self._options.min_sqnr)
         except StateError:  # A resumed run would come to the same end.
@@ -278,10 +280,10 @@ class _Run:
         if self._kept is not None:
             self._kept.add(fitted)
         self._stage.reports += fitted.reports
-        self._stage.unseen += [name for name, rows in observation.rows().items() if not rows]
-        self._stage.unmasked += sorted(observation.unmasked)
-        self._stage.diverged += sorted(observation.diverged)
-        return fitted.artifact
+        self._stage.unseen += fitted.unseen
+        self._stage.unmasked += fitted.unmasked
+        self._stage.diverged += fitted.diverged
+        self._stage.refitted += fitted.refitted
 
     def _end_stage(self, stages: int) -> None:
         stage, self._stage = replace(self._stage, stages=stages), Progress()

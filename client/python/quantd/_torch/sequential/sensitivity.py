@@ -9,11 +9,6 @@ uncorrelated and of one size within a layer, so only F's diagonal counts:
 
 s is the layer's `sensitivity`, by which `target_bits` shares out bits. SqueezeLLM weighs errors by
 that diagonal too (Kim et al., 2023, "SqueezeLLM: Dense-and-Sparse Quantization").
-
-One backward pass serves all n tokens of a batch. Their gradients are independent with a mean of
-zero, so the square of their sum, over n, estimates the mean of their squares. For a model with no
-logits, the loss is the output's product with Gaussian noise, and F becomes the Gauss-Newton matrix
-of the output's squared error.
 """
 
 from __future__ import annotations
@@ -27,10 +22,11 @@ import torch
 from quantd._errors import InvalidInputError
 from quantd._sessions import BaseSession
 from quantd._torch.emulate.emulate import refuse_if_emulating
-from quantd._torch.model.batches import Arguments, arguments_of, evaluating, main_output
+from quantd._torch.model.batches import Arguments, arguments_of, evaluating
 from quantd._torch.model.layout import Layout, merged_layout
 from quantd._torch.model.precision import quick_products
 from quantd._torch.model.sharded import is_sharded
+from quantd._torch.sequential.fisher import sampled_gradient
 from quantd._torch.units.units import find_units
 
 
@@ -75,34 +71,12 @@ def _sensitivities(layout: Layout, calls: Sequence[Arguments]) -> dict[str, floa
             stack.callback(weight.requires_grad_, weight.requires_grad)
             weight.requires_grad_(True)
         for args, kwargs in calls:
-            loss = _sampled_loss(
+            rows, at_output = sampled_gradient(
                 layout.root(*args, **kwargs), kwargs.get("attention_mask"), generator
             )
-            found = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
+            found = torch.autograd.grad(rows, list(weights.values()), at_output, allow_unused=True)
             gradients = dict(zip(weights, found, strict=True))
             for name, layer in layout.layers.items():
                 if (gradient := gradients[id(layer.weight.whole)]) is not None:
                     sums[name] += float(layer.weight.of(gradient).float().square().mean())
     return {name: total / (2 * len(calls)) for name, total in sums.items()}
-
-
-def _sampled_loss(output: Any, mask: Any, generator: torch.Generator) -> torch.Tensor:
-    """A random loss whose gradient's mean square is the curvature: that of the KL divergence
-    if the output has logits, and otherwise that of its squared error.
-    """
-    logits = getattr(output, "logits", None)
-    values = main_output(output) if logits is None else logits
-    if not isinstance(values, torch.Tensor):
-        raise InvalidInputError(
-            f"the model returns a {type(output).__name__}; to measure sensitivities, "
-            "wrap it so that it returns a tensor"
-        )
-    if isinstance(mask, torch.Tensor) and values.ndim == 3 and mask.shape == values.shape[:2]:
-        values = values[mask != 0]
-    rows = values.reshape(-1, values.shape[-1]).float()
-    if logits is None or rows.shape[1] == 1:  # One logit is a score, not a choice.
-        noise = torch.randn(rows.shape, generator=generator).to(rows.device)
-        return (rows * noise).sum() / len(rows) ** 0.5
-    draws = torch.rand(len(rows), 1, generator=generator).to(rows.device)
-    labels = (rows.detach().softmax(-1).cumsum(-1) < draws).sum(-1).clamp(max=rows.shape[1] - 1)
-    return torch.nn.functional.cross_entropy(rows, labels, reduction="sum") / len(rows) ** 0.5

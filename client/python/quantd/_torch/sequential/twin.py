@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,10 +30,20 @@ from quantd._torch.model.padding import Masks
 from quantd._torch.observe.hooks import first_argument
 from quantd._torch.sequential.blocks import Call, StopForwardError
 from quantd._torch.sequential.correction import Captured, Correction, residual_writers
+from quantd._torch.sequential.kv_scales import observed_kv_scales
 from quantd._torch.sequential.observation import Observation
+from quantd._torch.sequential.ranks import Ranks
+from quantd._torch.sequential.token_weights import RowCounts, TokenWeights
 
-# A block's call, with its hidden state in the float model and in the quantized one.
-Batch = tuple[Call, torch.Tensor, torch.Tensor]
+
+class Batch(NamedTuple):
+    """A block's call, with its hidden state in the float model and in the quantized one."""
+
+    number: int
+    call: Call
+    floats: torch.Tensor
+    quantized: torch.Tensor
+    held_out: float  # The share of its rows.
 
 
 @contextmanager
@@ -75,14 +85,17 @@ class Twin:
         masks: Masks,
         batches: Callable[[], Iterator[Batch]],
         corrects: bool,
+        token_weights: TokenWeights,
     ) -> None:
         """`dense` are the layers that take every token once."""
         self._masks = masks
+        self._token_weights = token_weights
         self._batches = batches
         self._corrects = corrects
         self._float = block
         names = {slot.layer for slot in (*block.slots.values(), *block.stacks.values())}
         self._copy = block.part(block.root, names, copies_of(block.root))
+        self.quantized = self._copy.root
         self._dense = [name for name in block.layers if name in dense]
         self._owned: set[int] = (
             set()
@@ -90,7 +103,9 @@ class Twin:
         self._undo = ExitStack()
         self._writers: list[str] | None = None
 
-    def observe(self, names: Collection[str]) -> tuple[Observation, dict[str, Correction]]:
+    def observe(
+        self, names: Collection[str], with_grams: bool
+    ) -> tuple[Observation, dict[str, Correction]]:
         """Calibrates those layers of the copy."""
         part = self._copy.part(self._copy.root, names)
         linear = [name for name in self._dense if name in names]
@@ -104,19 +119,21 @@ class Twin:
         originals = [self._float.layers[name] for name in captured]
         copies = [self._copy.layers[name] for name in captured]
         with ExitStack() as stack:
-            observation = Observation(part, self._masks, stack)
-            for call, float_hidden, quantized_hidden in self._batches() if part.layers else ():
-                with self._masks.within(call.scope):
-                    with _capturing(quantized_hidden, copies, until) as in_copy:
-                        call.run(self._copy.root, quantized_hidden)
+            observation = Observation(part, self._masks, stack, with_grams)
+            for batch in self._batches() if part.layers else ():
+                counts = RowCounts(batch.number, batch.held_out, self._token_weights)
+                observation.begin_pass(counts)
+                with self._masks.within(batch.call.scope):
+                    with _capturing(batch.quantized, copies, until) as in_copy:
+                        batch.call.run(self._copy.root, batch.quantized)
                     observation.end_pass()
                     if not corrections:
                         continue
-                    with _capturing(float_hidden, originals, linear) as in_float:
-                        call.run(self._float.root, float_hidden)
+                    with _capturing(batch.floats, originals, linear) as in_float:
+                        batch.call.run(self._float.root, batch.floats)
                     for name, correction in corrections.items():
-                        padding = self._masks.padding(in_copy.inputs.get(name, float_hidden))
-                        correction.add(in_float, in_copy, padding)
+                        padding = self._masks.padding(in_copy.inputs.get(name, batch.floats))
+                        correction.add(in_float, in_copy, padding, counts)
         return observation, corrections
 
     def apply(self, artifact: Artifact, dequantized: Mapping[str, Tensor]) -> None:
@@ -130,11 +147,22 @@ class Twin:
             slot.of(slot.whole.data).copy_(dequantized[name].torch())
         quantize_inputs(self._copy, artifact, self._undo)
 
-    def outputs(self) -> Iterator[tuple[Any, Any]]:
-        """For each batch, the float block's and the copy's. Only a correction needs the first."""
-        for call, float_hidden, quantized_hidden in self._batches():
-            floats = call.run(self._float.root, float_hidden) if self._corrects else None
-            yield floats, call.run(self._copy.root, quantized_hidden)
+    def outputs(self, with_floats: bool) -> Iterator[tuple[Any, Any]]:
+        """For each batch, the float block's and the copy's."""
+        for batch in self._batches():
+            floats = batch.call.run(self._float.root, batch.floats) if with_floats else None
+            yield floats, batch.call.run(self._copy.root, batch.quantized)
+
+    def kv_scales(self, ranks: Ranks) -> Artifact:
+        """Of the copy as it is, which then uses them."""
+
+        def run() -> None:
+            for batch in self._batches():
+                batch.call.run(self._copy.root, batch.quantized)
+
+        scales = observed_kv_scales(self._copy, run, ranks)
+        self.apply(scales, {})
+        return scales
 
     def close(self) -> None:
         """The copy and its quantizers refer to each other, which would keep it on the device."""
@@ -142,7 +170,7 @@ class Twin:
 
     def _residual_writers(self) -> list[str]:
         if self._writers is None:
-            call, hidden, _ = next(self._batches())
+            _, call, hidden, *_ = next(self._batches())
             with _capturing(hidden, [self._float.layers[n] for n in self._dense], ()) as captured:
                 result = call.run(self._float.root, hidden)
             self._writers = residual_writers(hidden, captured.outputs, result)

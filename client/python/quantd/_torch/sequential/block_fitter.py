@@ -1,0 +1,164 @@
+"""Takes one block through its steps, and under the guard, through them again if need be."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from quantd._report import Artifact
+from quantd._torch.checkpoint.export import tensors_of
+from quantd._torch.model.devices import copies_of
+from quantd._torch.sequential import guard
+from quantd._torch.sequential.fitting import Fitted, Fitter, OutputGrams
+from quantd._torch.sequential.gradients import Gradients
+from quantd._torch.sequential.guard import Judge, Stages
+from quantd._torch.sequential.plan import Plan
+from quantd._torch.sequential.ranks import Ranks
+from quantd._torch.sequential.recording import Recording
+from quantd._torch.sequential.source import Source
+from quantd._torch.sequential.steps import consumers_of, steps_of
+from quantd._torch.sequential.token_weights import TokenWeights
+from quantd._torch.sequential.twin import Batch, Twin
+from quantd._torch.units.unit_names import Unit
+
+
+@dataclass(frozen=True)
+class Means:
+    """What all the blocks of a run are fitted with."""
+
+    source: Source
+    ranks: Ranks
+    plan: Plan
+    fitter: Fitter
+    recording: Recording
+    gradients: Gradients | None
+    scales_kv_cache: bool
+
+
+class BlockFitter:
+    """It holds the block's copies."""
+
+    def __init__(self, means: Means, block: int, feeds_next: bool) -> None:
+        self._means, self._block, self._feeds_next = means, block, feeds_next
+        source, survey = means.source, means.plan.survey
+        module = source.layout.root.get_submodule(survey.blocks[block])
+        copies = means.ranks.all_succeed(lambda: copies_of(module, source.device, source.values))
+        names = set(survey.layers[block])
+        self._floats = source.layout.part(module, names, copies)
+        self._tensors = tensors_of(means.fitter.options, self._floats)
+        self._dense = names.intersection(survey.dense)
+        self._units = means.plan.units[block + 1]
+        self._steps = steps_of(self._floats, survey, self._units)
+        self._token_weights = TokenWeights()
+
+    def fit(self) -> Iterator[Fitted]:
+        """Yields results that are final. Then the recording moves on to the block's outputs."""
+        if self._means.plan.is_guarded and self._units:
+            yield self._guarded()
+            return
+        output_grams, _ = self._output_grams()
+        with closing(self._twin(Stages())) as twin:
+            is_run_again = self._feeds_next or self._means.scales_kv_cache
+            yield from self._through(twin, self._steps, Stages(), output_grams, is_run_again)
+            yield self._finish(twin)
+
+    def _guarded(self) -> Fitted:
+        ranks, recording = self._means.ranks, self._means.recording
+        output_grams, unhelpful = self._output_grams()
+        # Passing errors across rows makes them larger, but where they cost less.
+        gradients = self._means.gradients if output_grams else None
+        weigh = None if gradients is None else partial(gradients.at_output, self._block)
+        batches = recording.batches(self._block)
+        judge = ranks.all_succeed(
+            partial(Judge, self._floats.root, batches, recording.masks, weigh)
+        )
+        can_judge = sum(ranks.each(lambda: judge.rows)) >= guard.FEWEST_ROWS
+
+        def loss_of(twin: Twin) -> float:
+            return sum(ranks.each(partial(judge.loss, twin.quantized)))
+
+        with closing(self._twin(guard.NEAREST, only_held_out=True)) as twin:
+            self._all_of(twin, [self._units], guard.NEAREST, {})
+            to_beat = loss_of(twin)
+        for stages in (*(guard.ATTEMPTS if can_judge else ()), guard.NEAREST):
+            with closing(self._twin(stages)) as twin:
+                fitted = self._all_of(twin, self._steps, stages, output_grams)
+                if stages is guard.NEAREST or loss_of(twin) <= to_beat:
+                    fitted.add(self._finish(twin))
+                    break
+        if stages.dropped:
+            fitted.drop(None, stages.dropped)
+            fitted.refitted.append(self._means.plan.survey.blocks[self._block])
+        else:
+            fitted.drop(unhelpful, "passing errors across rows")
+        return fitted
+
+    def _twin(self, stages: Stages, only_held_out: bool = False) -> Twin:
+        recording, fitter = self._means.recording, self._means.fitter
+
+        def batches() -> Iterator[Batch]:
+            return (x for x in recording.batches(self._block) if x.held_out or not only_held_out)
+
+        corrects = stages.aims_beyond_layer and fitter.corrects
+        weights = self._token_weights if stages.aims_beyond_layer else TokenWeights()
+        return Twin(self._floats, self._dense, recording.masks, batches, corrects, weights)
+
+    def _all_of(
+        self, twin: Twin, steps: Sequence[Sequence[Unit]], stages: Stages, grams: OutputGrams
+    ) -> Fitted:
+        whole = Fitted()
+        for fitted in self._through(twin, steps, stages, grams, emulates_last=True):
+            whole.add(fitted)
+        return whole
+
+    def _through(
+        self,
+        twin: Twin,
+        steps: Sequence[Sequence[Unit]],
+        stages: Stages,
+        output_grams: OutputGrams,
+        emulates_last: bool,
+    ) -> Iterator[Fitted]:
+        ranks, fitter = self._means.ranks, self._means.fitter
+        for step in steps:
+            observe = partial(twin.observe, self._quantized_of(step), stages.searches)
+            fitted = fitter.fit(
+                step, self._tensors, *ranks.all_succeed(observe), output_grams, stages
+            )
+            yield fitted
+            if step is not steps[-1] or emulates_last:
+                ranks.all_succeed(partial(self._emulate, twin, fitted.artifact))
+            del fitted
+
+    def _emulate(self, twin: Twin, artifact: Artifact) -> None:
+        twin.apply(artifact, self._means.fitter.dequantized(artifact))
+
+    def _finish(self, twin: Twin) -> Fitted:
+        """Returns any scales of the key-value cache."""
+        means = self._means
+        last = Fitted(twin.kv_scales(means.ranks)) if means.scales_kv_cache else Fitted()
+        outputs = twin.outputs(with_floats=means.plan.follows_floats(means.fitter.corrects))
+        means.ranks.all_succeed(partial(means.recording.advance, self._block, outputs))
+        return last
+
+    def _quantized_of(self, units: Sequence[Unit]) -> set[str]:
+        return consumers_of(units).intersection(self._means.plan.matched)
+
+    def _output_grams(self) -> tuple[OutputGrams, Collection[str]]:
+        """Those that are to be used, and the layers that theirs did not help."""
+        means = self._means
+        names = sorted(self._quantized_of(self._units) & self._dense)
+        triangles: dict[str, Any] = {}
+        if means.gradients is None or not names:
+            return triangles, ()
+        found = means.gradients.of_layers(self._block, self._floats, names, means.ranks)
+        self._token_weights = found.token_weights
+        for name in names:
+            gram = found.grams.pop(name)
+            helps = partial(guard.helps_across_rows, gram, found.held_out.pop(name))
+            if not means.plan.is_guarded or means.ranks.first(helps):
+                triangles[name] = gram.take_triangle()
+        return triangles, set(names) - triangles.keys()

@@ -1,0 +1,256 @@
+"""The gradients of the float model's loss at each block's output, found a block at a time.
+
+A sweep forward keeps the blocks' inputs. The rest of the model then gives the gradient at the last
+block's output, and a sweep back runs each block again to pass it on. A block whose output is not
+the next one's input, as an encoder's last is, answers for its own output's squared error.
+
+The Gram matrices of the layers' gradients, which `gptq.across_rows` takes, are far larger than
+these. So they are computed from them when a block's turn comes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from quantd._errors import InvalidInputError, StateError
+from quantd._torch.model.batches import Arguments, main_output
+from quantd._torch.model.devices import copies_of, release_idle_memory
+from quantd._torch.model.layout import Layout
+from quantd._torch.model.padding import unpadded_rows
+from quantd._torch.observe.grams import Gram
+from quantd._torch.sequential.blocks import Call, skip_blocks
+from quantd._torch.sequential.fisher import sampled_gradient
+from quantd._torch.sequential.held_out import HELD_OUT_ROWS, split_rows
+from quantd._torch.sequential.ranks import Ranks
+from quantd._torch.sequential.recording import Recording
+from quantd._torch.sequential.source import Source
+from quantd._torch.sequential.spill import Spill
+from quantd._torch.sequential.survey import Survey
+from quantd._torch.sequential.token_weights import TokenWeights
+from quantd._torch.sequential.twin import Batch
+
+# In tokens for each channel of the hidden state. More gain little, and take room for every block.
+_FEWEST_TOKENS, _ENOUGH_TOKENS = 2, 8
+_AFFORDABLE_TOKENS = 16384  # For any width.
+_TINY = torch.finfo(torch.float32).tiny
+_SAVED_AS = "gradients"
+
+
+def batch_step(tokens: int, width: int) -> int | None:
+    """One batch in this many gets gradients. None if there are too few tokens for any."""
+    if tokens < _FEWEST_TOKENS * width:
+        return None
+    return max(1, tokens // max(_AFFORDABLE_TOKENS, _ENOUGH_TOKENS * width))
+
+
+def gradients_of(
+    source: Source, ranks: Ranks, survey: Survey, recording: Recording, own: Mapping[int, Arguments]
+) -> Gradients | str:
+    """For enough of the batches, of which this rank has `own`. Or else why there are none."""
+    tokens = {
+        number: count for each in ranks.each(recording.tokens) for number, count in each.items()
+    }
+    total, fewest = sum(tokens.values()), _FEWEST_TOKENS * survey.state_width
+    if (step := batch_step(total, survey.state_width)) is None:
+        return f"that needs {fewest:,} tokens for this model, and there are {total:,}"
+    chosen = {n: batch for n, batch in own.items() if n % step == 0 or recording.held_out[n]}
+    gradients = Gradients(recording, recording.spill(_SAVED_AS, durable=True))
+    failures = ranks.each(_Sweep(source, survey, recording, gradients, chosen).run)
+    return next(filter(None, failures), gradients)
+
+
+@dataclass(frozen=True)
+class LayerGradients:
+    """What is kept of those at the outputs of a block's layers. The first two are of all ranks."""
+
+    grams: dict[str, Gram]
+    held_out: dict[str, torch.Tensor]
+    token_weights: TokenWeights
+
+
+class Gradients:
+    """For some of one rank's batches."""
+
+    def __init__(self, recording: Recording, spill: Spill) -> None:
+        self._recording = recording
+        self._spill = spill
+
+    @classmethod
+    def saved(cls, recording: Recording) -> Gradients:
+        return cls(recording, recording.saved_spill(_SAVED_AS))
+
+    def __contains__(self, place: tuple[int, int]) -> bool:
+        """Of a block and a batch."""
+        return f"{place[0]} {place[1]}" in self._spill
+
+    def save(self) -> None:
+        self._spill.save()
+
+    def at_output(self, block: int, number: int) -> torch.Tensor:
+        return self._spill.get(f"{block} {number}", None)
+
+    def of_layers(
+        self, block: int, floats: Layout, names: Collection[str], ranks: Ranks
+    ) -> LayerGradients:
+        found = LayerGradients({}, {}, TokenWeights())
+        for name in names:
+            weight, axis = floats.layers[name].weight.whole, floats.layers[name].input_axis
+            found.grams[name] = Gram(weight.shape[1 - axis], weight.device, torch.float32)
+            found.held_out[name] = torch.empty(0, weight.shape[1 - axis])
+        ranks.all_succeed(partial(self._observe, block, floats, found))
+        for name in names:
+            found.held_out[name] = torch.cat(ranks.each(partial(found.held_out.pop, name)))
+            ranks.add_up(found.grams[name].sums)
+        return found
+
+    def _observe(self, block: int, floats: Layout, found: LayerGradients) -> None:
+        masks = self._recording.masks
+        layers = {name: floats.layers[name].weight for name in found.grams}
+        # A layer's rounding errors go with the size of its weights.
+        sizes = {name: slot.whole.float().square().mean() for name, slot in layers.items()}
+
+        def add(name: str, batch: Batch, gradient: torch.Tensor) -> None:
+            rows = unpadded_rows(gradient, masks.padding(gradient)).float()
+            lengths = rows.norm(dim=1)
+            found.token_weights.add(name, batch.number, lengths.square() * sizes[name])
+            # Each keeps the root of its length, since a few tokens' would drown the rest.
+            rows = rows / lengths.sqrt().clamp(min=_TINY)[:, None]
+            fitted, held_out = split_rows(rows, batch.held_out)
+            if len(fitted):
+                found.grams[name].add(fitted)
+            found.held_out[name] = torch.cat(
+                [found.held_out[name], held_out[-HELD_OUT_ROWS:].cpu()]
+            )
+
+        def watch(name: str, batch: Batch, module: Any, args: Any, output: torch.Tensor) -> None:
+            if output.requires_grad:
+                output.register_hook(partial(add, name, batch))
+
+        for batch in self._recording.batches(block):
+            if (block, batch.number) not in self:
+                continue
+            with ExitStack() as hooks, masks.within(batch.call.scope):
+                for name, slot in layers.items():
+                    hooks.enter_context(
+                        slot.module.register_forward_hook(partial(watch, name, batch))
+                    )
+                self.at_input(floats.root, batch.call, batch.floats, block, batch.number)
+
+    def at_input(
+        self, module: torch.nn.Module, call: Call, hidden: torch.Tensor, block: int, number: int
+    ) -> torch.Tensor:
+        """The gradient at the block's input."""
+        with torch.enable_grad():
+            leaf = hidden.detach().requires_grad_()
+            output = call.run(module, leaf)
+            gradient = self._spill.get(f"{block} {number}", output.device).to(output.dtype)
+            return torch.autograd.grad(output, leaf, gradient)[0]
+
+    def keep(self, block: int, number: int, gradient: torch.Tensor) -> None:
+        """Only its direction counts. At a size of 1 it neither vanishes nor overflows in F16."""
+        gradient = gradient.float().nan_to_num(0, 0, 0)
+        size = gradient.square().mean().sqrt().clamp(min=_TINY)
+        self._spill[f"{block} {number}"] = (gradient / size).to("cpu", torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    source: Source
+    survey: Survey
+    recording: Recording
+    gradients: Gradients
+    batches: Mapping[int, Arguments]
+
+    def run(self) -> str | None:
+        """Returns why not, if the model has no gradients."""
+        inputs, last = self.recording.spill("sweep"), len(self.survey.blocks) - 1
+        try:
+            for block in range(last + 1):
+                self._forward(block, inputs)
+            with self.source.running():
+                for number, batch in self.batches.items():
+                    output = inputs.get(f"{last + 1} {number}", None)
+                    gradient = _at_end(self.source, self.survey, batch, output, _generator(number))
+                    self.gradients.keep(last, number, gradient)
+            for block in range(last, 0, -1):
+                self._back(block, inputs)
+        except StateError:
+            raise
+        except (RuntimeError, InvalidInputError) as error:  # PyTorch lacks a derivative, or memory.
+            reason = str(error).partition("\n")[0]
+            return f"the model's gradients cannot be taken ({reason})"
+        finally:
+            inputs.delete()
+        self.gradients.save()
+        return None
+
+    def _forward(self, block: int, inputs: Spill) -> None:
+        module, is_last = self._copy_of(block), block == len(self.survey.blocks) - 1
+        for number in self.batches:
+            call, hidden = self._call(block, number, inputs)
+            output = call.run(module, hidden)
+            if not isinstance(output, torch.Tensor):
+                raise InvalidInputError(f"a block returns a {type(output).__name__}")
+            if is_last or self.recording.call(block + 1, number)[1] is None:
+                inputs[f"{block + 1} {number}"] = (
+                    output if self.source.device is None else output.cpu()
+                )
+            else:
+                noise = torch.randn(output.shape, generator=_generator(number))
+                self.gradients.keep(block, number, noise)
+
+    def _back(self, block: int, inputs: Spill) -> None:
+        module = self._copy_of(block)
+        for number in self.batches:
+            if (block - 1, number) not in self.gradients:
+                call, hidden = self._call(block, number, inputs)
+                gradient = self.gradients.at_input(module, call, hidden, block, number)
+                self.gradients.keep(block - 1, number, gradient)
+
+    def _copy_of(self, block: int) -> torch.nn.Module:
+        release_idle_memory()
+        module = self.source.layout.root.get_submodule(self.survey.blocks[block])
+        copy: torch.nn.Module = copies_of(module, self.source.device, self.source.values)[
+            id(module)
+        ]
+        return copy
+
+    def _call(self, block: int, number: int, inputs: Spill) -> tuple[Call, torch.Tensor]:
+        call, hidden = self.recording.call(block, number)
+        return call, inputs.get(
+            f"{block} {number}", self.source.device
+        ) if hidden is None else hidden
+
+
+def _generator(batch: int) -> torch.Generator:
+    return torch.Generator().manual_seed(batch)
+
+
+def _at_end(
+    source: Source,
+    survey: Survey,
+    batch: Arguments,
+    last_output: torch.Tensor,
+    generator: torch.Generator,
+) -> torch.Tensor:
+    """The gradient at the last block's output, from a pass in which that block gives it."""
+    leaf = last_output.detach().requires_grad_()
+
+    def give(module: torch.nn.Module, args: Any, output: Any) -> Any:
+        torch.set_grad_enabled(True)  # For the rest of the pass.
+        hidden = leaf.to(main_output(output).device, copy=True)
+        return hidden if isinstance(output, torch.Tensor) else (hidden, *tuple(output)[1:])
+
+    modules = survey.modules(source.layout.root)
+    with ExitStack() as undo, torch.no_grad():
+        skip_blocks(modules, survey.skipped, undo)
+        undo.enter_context(modules[-1].register_forward_hook(give))
+        output = source.layout.root(*batch[0], **batch[1])
+        rows, gradient = sampled_gradient(output, batch[1].get("attention_mask"), generator)
+        return torch.autograd.grad(rows, leaf, gradient)[0]

@@ -1,0 +1,100 @@
+"""Judges stages on data that they did not see. With little data, any of them can do harm.
+
+A layer's correction, and passing its errors across rows, are each judged before it is rounded.
+Then the whole block is, against rounding to nearest. If that is better, the block is fitted again
+with fewer stages. With too few rows to judge by, it is rounded to nearest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from quantd._torch.model.padding import Masks, unpadded_rows
+from quantd._torch.observe.grams import Gram
+from quantd._torch.sequential.correction import ridge_factor
+from quantd._torch.sequential.held_out import HELD_OUT_ROWS, split_rows
+from quantd._torch.sequential.twin import Batch
+
+GradientOf = Callable[[int], torch.Tensor]  # At the block's output, by the batch's number.
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Which of the recipe's a block gets."""
+
+    dropped: str = ""  # For the report.
+    aims_beyond_layer: bool = True  # The correction, and passing errors across rows.
+    gptq: bool = True
+    searches: bool = True  # For scales and for smoothing.
+
+
+NEAREST = Stages("GPTQ and the searches", aims_beyond_layer=False, gptq=False, searches=False)
+# In the order that they are tried, before NEAREST.
+ATTEMPTS = (
+    Stages(),
+    Stages("the correction and passing errors across rows", aims_beyond_layer=False),
+    Stages("GPTQ", aims_beyond_layer=False, gptq=False),
+)
+
+FEWEST_ROWS = 16  # To judge by.
+
+# As the server's default `output_damping`.
+_OUTPUT_DAMPING = 0.3
+
+
+def note_of_dropped(stages: str) -> str:
+    return f"without {stages}: held-out data showed no gain"
+
+
+def helps_across_rows(gram: Gram, held_out: torch.Tensor) -> bool:
+    """Whether errors that are shaped by this Gram matrix cost those gradients less.
+
+    Write G = L D L^T, with L unit lower triangular. Passing errors on turns independent rounding
+    errors r into L^-T r. A gradient g then meets |L^-1 g|^2 of them, in place of |g|^2.
+    """
+    factor = ridge_factor(gram, _OUTPUT_DAMPING) if held_out.any() else None
+    if factor is None:
+        return False
+    gradients = held_out.to(factor).T
+    shaped = torch.linalg.solve_triangular(factor, gradients, upper=False)
+    return bool((shaped * factor.diagonal()[:, None]).norm() < gradients.norm())
+
+
+class Judge:
+    """What an error in a block's output costs, on one rank's held-out rows."""
+
+    def __init__(
+        self,
+        floats: torch.nn.Module,
+        batches: Iterable[Batch],
+        masks: Masks,
+        weigh: GradientOf | None,
+    ) -> None:
+        """Errors count as the model's gradients `weigh` them, or without those by their squares."""
+        self._masks = masks
+        self._batches = [batch for batch in batches if batch.held_out]
+        self._wanted = [self._rows(x, x.call.run(floats, x.floats)) for x in self._batches]
+        self._weigh = weigh
+        self.rows = sum(map(len, self._wanted))
+
+    def loss(self, quantized: torch.nn.Module) -> float:
+        total = 0.0
+        for batch, wanted in zip(self._batches, self._wanted, strict=True):
+            errors = self._rows(batch, batch.call.run(quantized, batch.quantized)) - wanted
+            if self._weigh is None:
+                total += float(errors.square().sum(dtype=torch.float64))
+            else:
+                gradients = self._rows(batch, self._weigh(batch.number)).to(errors)
+                total += float((errors @ gradients.T).square().sum(dtype=torch.float64))
+        return total
+
+    def _rows(self, batch: Batch, states: Any) -> torch.Tensor:
+        if not isinstance(states, torch.Tensor):
+            return torch.empty(0, 0)
+        with self._masks.within(batch.call.scope):
+            rows = unpadded_rows(states, self._masks.padding(states))
+        return split_rows(rows, batch.held_out)[1][-HELD_OUT_ROWS:].float()

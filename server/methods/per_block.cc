@@ -173,9 +173,10 @@ class PerBlockJob {
       if (HoldsUnit()) plan_->Hold(layer.pass.input.bytes);
       if (observed) plan_->Hold(3 * observed->spec.bytes());
       layer.pass.Reserve(*plan_, observed.has_value(), holds_all || IsReadAgain(i));
-      if (layer.signal && (IsReadAgain(i) || searches_alpha)) {
-        statistics = std::max(statistics, UnitInput::DeviceBytes(*layer.signal));
-        loading = std::max(loading, UnitInput::LoadingBytes(*layer.signal));
+      const std::optional<UnitInput::Found>& entry = layer.gram ? layer.gram : layer.signal;
+      if (entry && (IsReadAgain(i) || searches_alpha)) {
+        statistics = std::max(statistics, UnitInput::DeviceBytes(*entry));
+        loading = std::max(loading, UnitInput::LoadingBytes(*entry));
       }
       if (fit_.Compensates(layer))
         hessian = std::max(hessian, kernels::FactoriseBytes(layer.inputs()));

@@ -55,7 +55,7 @@ absl::Status GoWithout(const std::vector<std::string>& stages, const MethodReque
                        const Input& weight) {
   if (stages.empty()) return absl::OkStatus();
   const std::string names = absl::StrJoin(stages, ", ");
-  if (request.rule.allow_missing_gram()) {
+  if (request.rule.allow_missing_gram() || request.rule.skip_fitting()) {
     request.plan.Report(weight.layer).add_fallbacks("no Gram matrix, so without " + names);
     return absl::OkStatus();
   }
@@ -92,7 +92,7 @@ absl::StatusOr<Fit> Fit::Create(const MethodRequest& request, const Scheme& sche
   fit.plan_ = &request.plan;
   const v1::Rounding::Gptq& gptq = request.rule.rounding().gptq();
   fit.searches_ = scheme.searches_scales();
-  fit.gptq_ = request.rule.rounding().has_gptq();
+  fit.gptq_ = request.rule.rounding().has_gptq() && !request.rule.skip_fitting();
   fit.orders_ = !gptq.has_activation_order() || gptq.activation_order();
   ASSIGN_OR_RETURN(const double damping,
                    Within(request.Label(), Option<double>("damping", gptq.has_damping(),
@@ -121,6 +121,7 @@ absl::StatusOr<Fit> Fit::Create(const MethodRequest& request, const Scheme& sche
     if (!layer.gram) lacking.insert(lacking.end(), needed.gram.begin(), needed.gram.end());
     RETURN_IF_ERROR(GoWithout(lacking, request, weight));
     if (signal) NoteObserved(*signal, request.plan.Report(weight.layer));
+    if (request.rule.skip_fitting()) layer.signal.reset();
     layer.damping = damping;
     if (fit.Compensates(layer) && request.rule.guard() && !gptq.has_damping()) {
       ASSIGN_OR_RETURN(const double least, LeastDamping(request, *layer.gram));

@@ -1,4 +1,4 @@
-"""Compares quantd's checkpoints with llm-compressor's, and with the float model.
+"""Compares quantd's checkpoints with llm-compressor's and AutoRound's, and with the float model.
 
 The first half of the text calibrates, and the second evaluates. Both tools get the same tokens
 and group size, and transformers loads both tools' checkpoints.
@@ -39,6 +39,13 @@ GOALS = [
     Goal("gptq", "kl", "ours w4a16-gptq", ("peer w4a16-gptq",), 1.03),
     Goal("gptq", "seconds", "ours w4a16-gptq", ("peer w4a16-gptq",), 0.5),
     Goal("w4a16-best", "kl", "ours w4a16-best", ("peer w4a16-gptq", "peer w4a16-awq"), 0.85),
+    Goal("frontier", "kl", "ours w4a16-best", ("peer w4a16-gptq", "autoround w4a16"), 0.6),
+    Goal("frontier", "kl", "ours w4a16-signed-best", ("peer w4a16-gptq", "autoround w4a16"), 0.6),
+    Goal("frontier", "seconds", "ours w4a16-best", ("autoround w4a16",), 0.5),
+    Goal("3-bits", "kl", "ours w3a16-best", ("peer w3a16-gptq", "autoround w3a16"), 0.75),
+    Goal(
+        "nvfp4-a4", "kl", "ours nvfp4-a4-best", ("peer nvfp4-a4-gptq", "autoround nvfp4-a4"), 0.75
+    ),
     Goal("w8a8-best", "kl", "ours w8a8-best", ("peer w8a8-gptq",), 1),
     Goal("mixed", "kl", "ours w4a16-mixed", ("ours w4a16-uniform",), 1),
     Goal("mixed", "weight_bytes", "ours w4a16-mixed", ("ours w4a16-uniform",), 1),
@@ -107,6 +114,7 @@ def main():
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--calibration-windows", type=int, default=32, help="0 for all")
     parser.add_argument("--evaluation-windows", type=int, default=48, help="0 for all")
+    parser.add_argument("--autoround-steps", type=int, default=200, help="for each block")
     parser.add_argument("--only", nargs="+", choices=topics, default=topics)
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--check", action="store_true", help="fail on a missed or unrun goal")
@@ -118,10 +126,11 @@ def main():
     held_out = windows(tokenizer, text[len(text) // 2 :], arguments.evaluation_windows)
     print(f"{arguments.model}: windows of {WINDOW} tokens, ", end="")
     print(f"{len(calibration)} to calibrate and {len(held_out)} to evaluate")
-    print(f"{'':20}{'perplexity':>11}{'KL':>10}{'+-':>9}{'seconds':>9}{'peak MB':>9}", end="")
+    print(f"{'':24}{'perplexity':>11}{'KL':>10}{'+-':>9}{'seconds':>9}{'peak MB':>9}", end="")
     print(f"{'size MB':>9}")
     goals = [goal for goal in GOALS if goal.topic in arguments.only]
     pythons = {"ours": sys.executable, "peer": arguments.peer_python}
+    pythons["autoround"] = arguments.peer_python
     results = {}
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -130,19 +139,20 @@ def main():
         job = {
             "model": model,
             "group_size": arguments.group_size,
+            "autoround_steps": arguments.autoround_steps,
             "calibration": calibration.tolist(),
         }
         Path(folder, "job.json").write_text(json.dumps(job))
         for run in dict.fromkeys(run for goal in goals for run in (goal.ours, *goal.rivals)):
             if result := results.setdefault(run, measure(run, pythons, folder, evaluator)):
                 print(
-                    f"{run:20}{result['perplexity']:11.3f}{result['kl']:10.5f}"
+                    f"{run:24}{result['perplexity']:11.3f}{result['kl']:10.5f}"
                     f"{result['kl_standard_error'] or 0:9.5f}{result['seconds']:9.1f}"
                     f"{result['peak_bytes'] / 1e6:9.0f}{result['weight_bytes'] / 1e6:9.2f}",
                     flush=True,
                 )
     for result in list(filter(None, results.values()))[:1]:
-        print(f"{'float':20}{result['float_perplexity']:11.3f}")
+        print(f"{'float':24}{result['float_perplexity']:11.3f}")
     missed = [goal for goal in goals if not is_met(goal, results)]
     return int(arguments.check and bool(missed))
 

@@ -19,8 +19,8 @@ def quantize(model, name, job, output):
     client = quantd.connect(store="sqlite::memory:")
     batches = [torch.tensor([ids]) for ids in job["calibration"]]
     preset, _, stage = name.partition("-")
-    options = {"group_size": job["group_size"]} if preset == "w4a16" else {}
-    if stage == "best":
+    options = {"group_size": job["group_size"]} if preset in ("w4a16", "w3a16") else {}
+    if name.endswith("-best"):
         client.quantize_sequentially(model, batches, name, output, **options)
         return
     session = client.session()

@@ -11,6 +11,7 @@ from llmcompressor.modifiers.transform.awq import AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 
 PRESETS = {"w8a8": "W8A8", "fp8": "FP8_DYNAMIC", "w4a16": "W4A16"}
+PRESETS |= {"w3a16": "W4A16", "nvfp4-a4": "NVFP4"}
 ALPHA = 0.5  # That of our preset w8a8.
 
 # Its AWQ pins memory for copies to a GPU, which fails where there is none.
@@ -19,10 +20,11 @@ if not torch.cuda.is_available():
 
 
 def quantize(model, name, job, output):
-    preset, _, stage = name.partition("-")
+    preset = next(preset for preset in PRESETS if name.startswith(preset))
+    stage = name.removeprefix(preset).lstrip("-")
     scheme = preset_name_to_scheme(PRESETS[preset], ["Linear"])
-    if preset == "w4a16":
-        scheme.weights.group_size = job["group_size"]
+    if preset in ("w4a16", "w3a16"):
+        scheme.weights.group_size, scheme.weights.num_bits = job["group_size"], int(preset[1])
     rounding = GPTQModifier if stage == "gptq" else QuantizationModifier
     recipe = [rounding(config_groups={"group_0": scheme}, ignore=["lm_head"])]
     if preset == "w8a8":

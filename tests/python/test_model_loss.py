@@ -110,3 +110,37 @@ def test_little_data_does_no_harm(client, preset, count):
         with report.emulate(model):
             errors.append(distance(logits(model), want))
     assert errors[0] <= errors[1]
+
+
+def test_a_short_last_batch_is_not_all_that_is_held_out(client):
+    data = [*DATA[:12], {"input_ids": DATA[12]["input_ids"][:1, :3]}]
+    report = client.quantize_sequentially(tiny("llama"), data, "w4a16-best")
+    assert any("damping" in layer["output"] for layer in report.layers.values())
+
+
+def test_one_sequence_is_rounded_to_nearest(client):
+    model, ids = tiny("llama"), torch.cat([each["input_ids"][:1] for each in DATA[:4]], 1)
+    with pytest.warns(UserWarning, match="at least two sequences"):
+        fitted = client.quantize_sequentially(model, [ids], "w4a16-best").artifact.tensors
+    for name, tensor in client.quantize(model, "w4a16").artifact.tensors.items():
+        assert fitted[name].data.tobytes() == tensor.data.tobytes()
+
+
+def test_a_model_that_reads_its_routers_logits_has_gradients(client):
+    model = tiny("moe", output_router_logits=True)
+    assert crossed(client.quantize_sequentially(model, DATA, best(guard=False)))
+
+
+def test_a_first_block_with_no_gradients_is_no_error(client):
+    model = Narrow()
+    model.blocks[0].forward = torch.no_grad()(model.blocks[0].forward)
+    with pytest.warns(UserWarning, match="gradients cannot be taken"):
+        client.quantize_sequentially(model, [rows(1024)], "w4a16-best")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_expert_that_no_held_out_token_reaches_gets_its_static_scale(client):
+    model = tiny("moe", num_local_experts=8, num_hidden_layers=1)
+    alike = {"input_ids": torch.full((1, 64), 5)}
+    report = client.quantize_sequentially(model, [*DATA[:14], alike], "nvfp4-a4-best")
+    assert sum("experts" in name for name in report.layers) == 24

@@ -222,7 +222,7 @@ def test_a_mixed_checkpoint_fits_its_target_and_loads(session, tmp_path, name, p
 
 
 def test_formats_can_be_chosen_block_by_block(client):
-    report = client.quantize_sequentially(bf16("llama"), DATA[:2], "w4a16-best", target_bits=5)
+    report = client.quantize_sequentially(bf16("llama"), DATA, "w4a16-best", target_bits=5)
     assert report.data["bits_per_weight"] <= 5
     assert {encoding.get("packed", False) for encoding in report.artifact.encodings} == {
         False,

@@ -167,6 +167,17 @@ TEST_F(StagesTest, RowsCancelErrorsInTheDirectionsThatTheOutputGramWeighs) {
   EXPECT_TRUE(Fails(Quantize(model, method), kInvalid, {"output_gram", "[200, 64]"}));
 }
 
+TEST_F(StagesTest, SkippingTheFitRoundsToNearestAndStillMeasures) {
+  ObserveAll("a", x_);
+  const std::string method = R"({"per_block": {"group_size": 32, "bits": 4, "scale_fit": )";
+  const Quantized plain = Must(Quantize(alone_, method + R"("ends"}})"));
+  const Quantized skipped = Must(Quantize(
+      alone_,
+      method + R"("search"}}, "transforms": [{"awq": {}}], "skip_fitting": true)" + kWithGptq));
+  EXPECT_EQ(skipped["a.weight"], plain["a.weight"]);
+  EXPECT_NEAR(skipped.layer().output().sqnr_db(), plain.layer().output().sqnr_db(), 1e-3);
+}
+
 TEST_F(StagesTest, AGuardDampsAGramMatrixOfFewRowsMore) {
   ObserveAll("a", Gaussian({4, kChannels}, 3));
   const auto damping = [&](const std::string& stages) {

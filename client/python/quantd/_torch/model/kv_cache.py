@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from quantd._errors import InvalidInputError
 from quantd._torch.model.layout import Layout
 from quantd._torch.model.wrappers import replace_forward
 
@@ -54,6 +55,10 @@ def _forward(
     return usual(*args, **{**kwargs, name: _Cache(kwargs.get(name), intercept)})
 
 
+class _NeedsRealCacheError(InvalidInputError, AttributeError):
+    """`hasattr` still works."""
+
+
 class _Cache:
     def __init__(self, real: Any, intercept: Intercept) -> None:
         self._real = real
@@ -64,4 +69,9 @@ class _Cache:
         return states if self._real is None else self._real.update(*states, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        if self._real is None:
+            raise _NeedsRealCacheError(
+                f"the model's attention needs more of its cache than keys and values ({name}), so "
+                "it can have no scales; leave kv_cache out"
+            )
         return getattr(self._real, name)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from quantd._report import Artifact
 from quantd._torch.checkpoint.export import tensors_of
 from quantd._torch.model.devices import copies_of
@@ -68,22 +70,22 @@ class BlockFitter:
     def _guarded(self) -> Fitted:
         ranks, recording = self._means.ranks, self._means.recording
         output_grams, unhelpful = self._output_grams()
-        # Passing errors across rows makes them larger, but where they cost less.
-        gradients = self._means.gradients if output_grams else None
-        weigh = None if gradients is None else partial(gradients.at_output, self._block)
-        batches = recording.batches(self._block)
+        batches, masks = recording.batches(self._block), recording.masks
         judge = ranks.all_succeed(
-            partial(Judge, self._floats.root, batches, recording.masks, weigh)
+            partial(Judge, self._floats.root, batches, masks, self._gradient_of, bool(output_grams))
         )
         can_judge = sum(ranks.each(lambda: judge.rows)) >= guard.FEWEST_ROWS
 
         def loss_of(twin: Twin) -> float:
             return sum(ranks.each(partial(judge.loss, twin.quantized)))
 
-        with closing(self._twin(guard.NEAREST, only_held_out=True)) as twin:
-            self._all_of(twin, [self._units], guard.NEAREST, {})
-            to_beat = loss_of(twin)
-        for stages in (*(guard.ATTEMPTS if can_judge else ()), guard.NEAREST):
+        attempts, to_beat = [guard.NEAREST], 0.0
+        if can_judge:
+            attempts[:0] = guard.ATTEMPTS
+            with closing(self._twin(guard.NEAREST, is_baseline=True)) as twin:
+                self._all_of(twin, [self._units], guard.NEAREST, {})
+                to_beat = loss_of(twin)
+        for stages in attempts:
             with closing(self._twin(stages)) as twin:
                 fitted = self._all_of(twin, self._steps, stages, output_grams)
                 if stages is guard.NEAREST or loss_of(twin) <= to_beat:
@@ -96,15 +98,23 @@ class BlockFitter:
             fitted.drop(unhelpful, "passing errors across rows")
         return fitted
 
-    def _twin(self, stages: Stages, only_held_out: bool = False) -> Twin:
+    def _gradient_of(self, batch: int) -> torch.Tensor | None:
+        gradients = self._means.gradients
+        return None if gradients is None else gradients.at_output(self._block, batch)
+
+    def _twin(self, stages: Stages, is_baseline: bool = False) -> Twin:
+        """The baseline needs no Gram matrices, and all the batches only for static scales."""
         recording, fitter = self._means.recording, self._means.fitter
+        sees_all = not is_baseline or self._means.plan.has_static_scales
 
         def batches() -> Iterator[Batch]:
-            return (x for x in recording.batches(self._block) if x.held_out or not only_held_out)
+            return (x for x in recording.batches(self._block) if sees_all or x.held_out)
 
         corrects = stages.aims_beyond_layer and fitter.corrects
         weights = self._token_weights if stages.aims_beyond_layer else TokenWeights()
-        return Twin(self._floats, self._dense, recording.masks, batches, corrects, weights)
+        return Twin(
+            self._floats, self._dense, recording.masks, batches, corrects, weights, not is_baseline
+        )
 
     def _all_of(
         self, twin: Twin, steps: Sequence[Sequence[Unit]], stages: Stages, grams: OutputGrams
@@ -124,7 +134,7 @@ class BlockFitter:
     ) -> Iterator[Fitted]:
         ranks, fitter = self._means.ranks, self._means.fitter
         for step in steps:
-            observe = partial(twin.observe, self._quantized_of(step), stages.searches)
+            observe = partial(twin.observe, self._quantized_of(step))
             fitted = fitter.fit(
                 step, self._tensors, *ranks.all_succeed(observe), output_grams, stages
             )
@@ -152,7 +162,7 @@ class BlockFitter:
         means = self._means
         names = sorted(self._quantized_of(self._units) & self._dense)
         triangles: dict[str, Any] = {}
-        if means.gradients is None or not names:
+        if means.gradients is None or means.gradients.shortcoming or not names:
             return triangles, ()
         found = means.gradients.of_layers(self._block, self._floats, names, means.ranks)
         self._token_weights = found.token_weights

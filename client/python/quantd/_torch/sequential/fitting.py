@@ -133,8 +133,7 @@ class Fitter:
         # The whole model decided which layers stay in float, and a part of it might differ.
         kept = "|".join(map(re.escape, sorted(names - self._matched)))
         rules = [{"match": kept, "method": {"keep": {}}, "optional": True}, *self._rules]
-        if not stages.gptq:
-            rules = [{**rule, "rounding": None} for rule in rules]
+        rules = [{**rule, **stages.changes} for rule in rules]
         options = replace(self.options, recipe={"rules": rules}, units=units)
         with self._service.temporary_session() as session:
             observation.send_ranges(session, names)

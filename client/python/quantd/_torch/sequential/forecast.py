@@ -8,7 +8,8 @@ from typing import Any
 
 from quantd._torch.model.batches import Arguments
 from quantd._torch.model.layout import Layout
-from quantd._torch.sequential.gradients import batch_step
+from quantd._torch.sequential.gradients import sampled_batches
+from quantd._torch.sequential.held_out import held_out_shares
 from quantd._torch.sequential.plan import Plan
 from quantd._torch.sequential.recording import IN_MEMORY_BYTES
 from quantd._torch.sequential.source import Source
@@ -43,25 +44,29 @@ def needs_of(source: Source, plan: Plan, batches: Sequence[Arguments], corrects:
     tokens = max(states) // (2 * survey.state_width)
     element_bytes = next(layout.root.parameters()).element_size()
     all_tokens = sum(states) // (element_bytes * survey.state_width)
-    step = batch_step(all_tokens, survey.state_width) if plan.needs_gradients else None
+    count = len(batches) if plan.needs_gradients else 0
+    sampled = sampled_batches(count, all_tokens, survey.state_width)
     working = largest_block = 0
     for names, units in zip(survey.layers, plan.units[1:], strict=True):
         part = layout.part(layout.root, set(names))
         steps = (_step_bytes(part, s, tokens, corrects) for s in steps_of(part, survey, units))
         block = sum(sizes[name] for name in names)
         # The float block, its twin, and a step's weights as they come back.
-        gradients = _gradient_bytes(part, consumers_of(units), tokens) if step else 0
+        gradients = _gradient_bytes(part, consumers_of(units), tokens) if sampled else 0
         working = max(working, 3 * block + max(steps, default=0) + gradients)
         largest_block = max(largest_block, block)
     working = max(working, _step_bytes(layout, plan.units[0], tokens, corrects=False))
     # The first block's inputs, and the states before and after a block.
     streams = 2 if plan.follows_floats(corrects) else 1
     disk = sum(states) * (1 + 2 * streams) if len(survey.blocks) > 1 else 0
-    if step:  # Every block's outputs, and their gradients in BF16. The head's are in memory.
-        swept = len(survey.blocks) * sum(states) // step
+    if plan.needs_gradients:  # Every block's outputs, and their gradients in BF16.
+        held_out = held_out_shares(batches)
+        swept = len(survey.blocks) * sum(
+            x for n, x in enumerate(states) if n in sampled or held_out[n]
+        )
         disk += swept + swept * 2 // element_bytes
         widest = max((n for _, n, _ in _shapes(layout, set(layout.layers))), default=0)
-        working = max(working, 4 * tokens * widest)
+        working = max(working, 4 * tokens * widest)  # The logits, and their gradient.
     host = min(sum(states), IN_MEMORY_BYTES)
     if source.is_in_memory:  # The report keeps the result.
         host += int(plan.report["totals"]["bytes_after"])

@@ -10,7 +10,7 @@ these. So they are computed from them when a block's turn comes.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +34,7 @@ from quantd._torch.sequential.spill import Spill
 from quantd._torch.sequential.survey import Survey
 from quantd._torch.sequential.token_weights import TokenWeights
 from quantd._torch.sequential.twin import Batch
+from quantd._torch.units.units import is_out_of_memory
 
 # In tokens for each channel of the hidden state. More gain little, and take room for every block.
 _FEWEST_TOKENS, _ENOUGH_TOKENS = 2, 8
@@ -42,32 +43,35 @@ _TINY = torch.finfo(torch.float32).tiny
 _SAVED_AS = "gradients"
 
 
-def batch_step(tokens: int, width: int) -> int | None:
-    """One batch in this many gets gradients. None if there are too few tokens for any."""
+def sampled_batches(count: int, tokens: int, width: int) -> set[int]:
+    """Those of `count` whose gradients are fitted to. None, if they have too few tokens."""
     if tokens < _FEWEST_TOKENS * width:
-        return None
-    return max(1, tokens // max(_AFFORDABLE_TOKENS, _ENOUGH_TOKENS * width))
+        return set()
+    step = max(1, tokens // max(_AFFORDABLE_TOKENS, _ENOUGH_TOKENS * width))
+    # One of each run of `step`, at a place that moves, so that all ranks have some.
+    return {n for n in range(count) if n % step == n // step % step}
 
 
 def gradients_of(
     source: Source, ranks: Ranks, survey: Survey, recording: Recording, own: Mapping[int, Arguments]
-) -> Gradients | str:
-    """For enough of the batches, of which this rank has `own`. Or else why there are none."""
-    tokens = {
-        number: count for each in ranks.each(recording.tokens) for number, count in each.items()
-    }
-    total, fewest = sum(tokens.values()), _FEWEST_TOKENS * survey.state_width
-    if (step := batch_step(total, survey.state_width)) is None:
-        return f"that needs {fewest:,} tokens for this model, and there are {total:,}"
-    chosen = {n: batch for n, batch in own.items() if n % step == 0 or recording.held_out[n]}
+) -> Gradients:
+    """For enough of the batches, and for those held out. This rank has `own`."""
+    total = sum(ranks.each(recording.tokens))
+    count = sum(ranks.each(lambda: len(own)))
+    sampled = sampled_batches(count, total, survey.state_width)
+    chosen = {n: batch for n, batch in own.items() if n in sampled or recording.held_out[n]}
     gradients = Gradients(recording, recording.spill(_SAVED_AS, durable=True))
-    failures = ranks.each(_Sweep(source, survey, recording, gradients, chosen).run)
-    return next(filter(None, failures), gradients)
+    failures = ranks.each(_Sweep(source, survey, recording, gradients, chosen, bool(sampled)).run)
+    ranks.all_succeed(gradients.save)
+    fewest = _FEWEST_TOKENS * survey.state_width
+    too_few = f"that needs {fewest:,} tokens for this model, and there are {total:,}"
+    gradients.shortcoming = next(filter(None, failures), "") if sampled else too_few
+    return gradients
 
 
 @dataclass(frozen=True)
 class LayerGradients:
-    """What is kept of those at the outputs of a block's layers. The first two are of all ranks."""
+    """What is kept of those at the outputs of a block's layers."""
 
     grams: dict[str, Gram]
     held_out: dict[str, torch.Tensor]
@@ -77,23 +81,27 @@ class LayerGradients:
 class Gradients:
     """For some of one rank's batches."""
 
-    def __init__(self, recording: Recording, spill: Spill) -> None:
+    def __init__(self, recording: Recording, spill: Spill, shortcoming: str = "") -> None:
+        self.shortcoming = shortcoming  # Why they will not do for `of_layers`.
         self._recording = recording
         self._spill = spill
 
     @classmethod
-    def saved(cls, recording: Recording) -> Gradients:
-        return cls(recording, recording.saved_spill(_SAVED_AS))
+    def saved(cls, recording: Recording, shortcoming: str) -> Gradients:
+        return cls(recording, recording.saved_spill(_SAVED_AS), shortcoming)
 
     def __contains__(self, place: tuple[int, int]) -> bool:
         """Of a block and a batch."""
         return f"{place[0]} {place[1]}" in self._spill
 
+    def delete(self) -> None:
+        self._spill.delete()
+
     def save(self) -> None:
         self._spill.save()
 
-    def at_output(self, block: int, number: int) -> torch.Tensor:
-        return self._spill.get(f"{block} {number}", None)
+    def at_output(self, block: int, number: int) -> torch.Tensor | None:
+        return self._spill.get(f"{block} {number}", None) if (block, number) in self else None
 
     def of_layers(
         self, block: int, floats: Layout, names: Collection[str], ranks: Ranks
@@ -104,6 +112,7 @@ class Gradients:
             found.grams[name] = Gram(weight.shape[1 - axis], weight.device, torch.float32)
             found.held_out[name] = torch.empty(0, weight.shape[1 - axis])
         ranks.all_succeed(partial(self._observe, block, floats, found))
+        found.token_weights.add_up(ranks)
         for name in names:
             found.held_out[name] = torch.cat(ranks.each(partial(found.held_out.pop, name)))
             ranks.add_up(found.grams[name].sums)
@@ -166,28 +175,28 @@ class _Sweep:
     recording: Recording
     gradients: Gradients
     batches: Mapping[int, Arguments]
+    is_for_layers: bool  # Else only for the guard.
 
     def run(self) -> str | None:
         """Returns why not, if the model has no gradients."""
+        if not self.batches:
+            return None
         inputs, last = self.recording.spill("sweep"), len(self.survey.blocks) - 1
         try:
             for block in range(last + 1):
                 self._forward(block, inputs)
             with self.source.running():
-                for number, batch in self.batches.items():
-                    output = inputs.get(f"{last + 1} {number}", None)
-                    gradient = _at_end(self.source, self.survey, batch, output, _generator(number))
-                    self.gradients.keep(last, number, gradient)
-            for block in range(last, 0, -1):
+                for number in self.batches:
+                    self._at_end(number, inputs.get(f"{last + 1} {number}", None))
+            for block in range(last, -1, -1):
                 self._back(block, inputs)
-        except StateError:
-            raise
-        except (RuntimeError, InvalidInputError) as error:  # PyTorch lacks a derivative, or memory.
+        except Exception as error:
+            if not _is_models_own(error):
+                raise
             reason = str(error).partition("\n")[0]
-            return f"the model's gradients cannot be taken ({reason})"
+            return f"the model's gradients cannot be taken ({type(error).__name__}: {reason})"
         finally:
             inputs.delete()
-        self.gradients.save()
         return None
 
     def _forward(self, block: int, inputs: Spill) -> None:
@@ -205,13 +214,27 @@ class _Sweep:
                 noise = torch.randn(output.shape, generator=_generator(number))
                 self.gradients.keep(block, number, noise)
 
+    def _at_end(self, number: int, last_output: torch.Tensor) -> None:
+        modules = self.survey.modules(self.source.layout.root)
+        find = partial(_gradient_at_last, self.source.layout.root, modules, self.batches[number])
+        try:
+            gradient = find(last_output, self.survey.skipped, _generator(number))
+        except Exception as error:  # It may read more of the blocks, such as their routers' logits.
+            if not self.survey.skipped or not _is_models_own(error):
+                raise
+            gradient = find(last_output, (), _generator(number))
+        self.gradients.keep(len(modules) - 1, number, gradient)
+
     def _back(self, block: int, inputs: Spill) -> None:
         module = self._copy_of(block)
-        for number in self.batches:
-            if (block - 1, number) not in self.gradients:
+        for place, number in enumerate(self.batches):
+            is_needed = block > 0 and (block - 1, number) not in self.gradients
+            # One pass shows whether `of_layers` can be done.
+            if is_needed or (place == 0 and self.is_for_layers):
                 call, hidden = self._call(block, number, inputs)
                 gradient = self.gradients.at_input(module, call, hidden, block, number)
-                self.gradients.keep(block - 1, number, gradient)
+                if is_needed:
+                    self.gradients.keep(block - 1, number, gradient)
 
     def _copy_of(self, block: int) -> torch.nn.Module:
         release_idle_memory()
@@ -232,11 +255,17 @@ def _generator(batch: int) -> torch.Generator:
     return torch.Generator().manual_seed(batch)
 
 
-def _at_end(
-    source: Source,
-    survey: Survey,
+def _is_models_own(error: Exception) -> bool:
+    """To go on after any other would make the result depend on the machine."""
+    return not (isinstance(error, StateError | OSError) or is_out_of_memory(error))
+
+
+def _gradient_at_last(
+    root: torch.nn.Module,
+    modules: Sequence[torch.nn.Module],
     batch: Arguments,
     last_output: torch.Tensor,
+    skipped: Sequence[int | None],
     generator: torch.Generator,
 ) -> torch.Tensor:
     """The gradient at the last block's output, from a pass in which that block gives it."""
@@ -247,10 +276,9 @@ def _at_end(
         hidden = leaf.to(main_output(output).device, copy=True)
         return hidden if isinstance(output, torch.Tensor) else (hidden, *tuple(output)[1:])
 
-    modules = survey.modules(source.layout.root)
     with ExitStack() as undo, torch.no_grad():
-        skip_blocks(modules, survey.skipped, undo)
+        skip_blocks(modules, skipped, undo)
         undo.enter_context(modules[-1].register_forward_hook(give))
-        output = source.layout.root(*batch[0], **batch[1])
+        output = root(*batch[0], **batch[1])
         rows, gradient = sampled_gradient(output, batch[1].get("attention_mask"), generator)
         return torch.autograd.grad(rows, leaf, gradient)[0]

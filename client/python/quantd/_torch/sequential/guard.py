@@ -7,8 +7,8 @@ with fewer stages. With too few rows to judge by, it is rounded to nearest.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from quantd._torch.sequential.correction import ridge_factor
 from quantd._torch.sequential.held_out import HELD_OUT_ROWS, split_rows
 from quantd._torch.sequential.twin import Batch
 
-GradientOf = Callable[[int], torch.Tensor]  # At the block's output, by the batch's number.
+GradientOf = Callable[[int], torch.Tensor | None]  # At the block's output, by batch.
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,16 @@ class Stages:
     """Which of the recipe's a block gets."""
 
     dropped: str = ""  # For the report.
-    aims_beyond_layer: bool = True  # The correction, and passing errors across rows.
-    gptq: bool = True
-    searches: bool = True  # For scales and for smoothing.
+    aims_beyond_layer: bool = True  # The correction, and what needs the model's gradients.
+    changes: Mapping[str, Any] = field(default_factory=dict)  # To each rule.
 
 
-NEAREST = Stages("GPTQ and the searches", aims_beyond_layer=False, gptq=False, searches=False)
+NEAREST = Stages("GPTQ and the searches", False, {"skip_fitting": True})
 # In the order that they are tried, before NEAREST.
 ATTEMPTS = (
     Stages(),
-    Stages("the correction and passing errors across rows", aims_beyond_layer=False),
-    Stages("GPTQ", aims_beyond_layer=False, gptq=False),
+    Stages("the correction and the model's gradients", False),
+    Stages("GPTQ", False, {"rounding": None}),
 )
 
 FEWEST_ROWS = 16  # To judge by.
@@ -72,24 +71,28 @@ class Judge:
         floats: torch.nn.Module,
         batches: Iterable[Batch],
         masks: Masks,
-        weigh: GradientOf | None,
+        gradient_of: GradientOf,
+        by_direction: bool,
     ) -> None:
-        """Errors count as the model's gradients `weigh` them, or without those by their squares."""
+        """A row's squared error counts by its squared gradient, if it has one. `by_direction`, only
+        the part of it along the gradients does, as errors that were passed across rows are larger,
+        but lie where they cost less.
+        """
         self._masks = masks
         self._batches = [batch for batch in batches if batch.held_out]
         self._wanted = [self._rows(x, x.call.run(floats, x.floats)) for x in self._batches]
-        self._weigh = weigh
+        self._gradient_of, self._by_direction = gradient_of, by_direction
         self.rows = sum(map(len, self._wanted))
 
     def loss(self, quantized: torch.nn.Module) -> float:
         total = 0.0
         for batch, wanted in zip(self._batches, self._wanted, strict=True):
             errors = self._rows(batch, batch.call.run(quantized, batch.quantized)) - wanted
-            if self._weigh is None:
-                total += float(errors.square().sum(dtype=torch.float64))
-            else:
-                gradients = self._rows(batch, self._weigh(batch.number)).to(errors)
-                total += float((errors @ gradients.T).square().sum(dtype=torch.float64))
+            if (found := self._gradient_of(batch.number)) is not None:
+                gradients = self._rows(batch, found).to(errors)
+                errors = errors @ gradients.T if self._by_direction else errors
+                errors = errors * gradients.norm(dim=1, keepdim=True)
+            total += float(errors.double().square().sum())
         return total
 
     def _rows(self, batch: Batch, states: Any) -> torch.Tensor:

@@ -15,17 +15,20 @@ import torch
 from quantd._errors import InvalidInputError
 from quantd._report import Artifact
 from quantd._tensors import LazyTensor, as_tensor
+from quantd._torch.model.batches import Arguments
 from quantd._torch.model.kv_cache import SCALE_ROLES, cached_attentions, intercept_cache
 from quantd._torch.model.layout import Layout
 from quantd._torch.sequential.ranks import Ranks
+from quantd._torch.sequential.source import Source
 
 # The largest magnitude observed gets half the largest code. A float loses next to nothing by that,
 # and has room for what calibration did not see.
 _OBSERVED_CODE = 224
 
 
-def planned_kv_scales(layout: Layout) -> dict[str, LazyTensor]:
-    """They have no values: each is written with its block."""
+def planned_kv_scales(source: Source, batch: Arguments) -> dict[str, LazyTensor]:
+    """They have no values: each is written with its block. A pass shows that all can be found."""
+    layout = source.layout
     attentions = cached_attentions(layout)
     config: Any = getattr(layout.root, "config", None)
     is_decoder = bool(attentions) and config is not None and not config.is_encoder_decoder
@@ -36,6 +39,10 @@ def planned_kv_scales(layout: Layout) -> dict[str, LazyTensor]:
             f"what k_proj and v_proj or qkv_proj give; a {type(layout.root).__name__} does not, "
             "so leave it out"
         )
+    with source.running():
+        seen = _magnitudes(attentions, lambda: layout.root(*batch[0], **batch[1]))
+    for name in attentions.keys() - seen.keys():
+        _refuse_unobserved(name)
     return {
         f"{name}.{role}": LazyTensor(_type_of(module), (1,), partial(_refuse_unobserved, name))
         for name, module in attentions.items()

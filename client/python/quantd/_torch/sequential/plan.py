@@ -8,6 +8,7 @@ from typing import Any
 
 from quantd._errors import warn
 from quantd._options import Options, unit_list
+from quantd._scheme import has_static_scale
 from quantd._service import Service, matched_layers, native_model
 from quantd._tensors import LazyTensor
 from quantd._torch.checkpoint.export import with_units
@@ -44,6 +45,10 @@ class Plan:
     def needs_gradients(self) -> bool:
         roundings = (rule.get("rounding", {}) for rule in self.recipe["rules"])
         return any(rounding.get("gptq", {}).get("across_rows") for rounding in roundings)
+
+    @property
+    def has_static_scales(self) -> bool:
+        return any(has_static_scale(rule.get("activations", {})) for rule in self.recipe["rules"])
 
     def follows_floats(self, corrects: bool) -> bool:
         """Whether the float model's hidden states go through the blocks too."""

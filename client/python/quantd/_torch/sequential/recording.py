@@ -76,10 +76,10 @@ class Recording:
         hidden = self._inputs.get(key, device) if key in self._inputs else None
         return self._calls[block][number].to(device), hidden
 
-    def tokens(self) -> dict[int, int]:
-        """In each batch, at the first block."""
-        states = ((number, self._inputs.get(f"0 {number}", CPU)) for number in self._calls[0])
-        return {number: state.shape[:-1].numel() for number, state in states}
+    def tokens(self) -> int:
+        """At the first block."""
+        states = (self._inputs.get(f"0 {number}", CPU) for number in self._calls[0])
+        return sum(state.shape[:-1].numel() for state in states)
 
     def spill(self, name: str, durable: bool = False) -> Spill:
         """For other tensors of this rank. A `durable` one is on disk, if the states are."""

@@ -49,7 +49,7 @@ def report_of(plan: Plan, progress: Progress) -> Report:
     if progress.refitted:
         notes.append(
             f"held-out data did not show {listed(progress.refitted)} to gain from every stage, so "
-            "some were dropped there; calibrate on more data"
+            "some were dropped there; calibrate on more data, in at least two sequences"
         )
     for note in notes:
         warn(note)

@@ -31,6 +31,7 @@ from quantd._options import Options
 from quantd._progress import progress_bar
 from quantd._report import MIN_SQNR, Emulator, Report
 from quantd._service import Service
+from quantd._tensors import LazyTensor
 from quantd._torch.checkpoint.comparison import compare
 from quantd._torch.checkpoint.export import prepared, tensors_of
 from quantd._torch.model.batches import Arguments, arguments_of, evaluating
@@ -116,7 +117,9 @@ class _Run:
         self._options = options
         self._settings = settings
         self._tensors = tensors_of(options, source.layout, source.read)
-        self._kv_scales = planned_kv_scales(source.layout) if settings.kv_cache else {}
+        self._kv_scales: dict[str, LazyTensor] = {}
+        if settings.kv_cache:
+            self._kv_scales = ranks.all_succeed(partial(planned_kv_scales, source, batches[0]))
         self._output: PartialOutput | None = None
         self._progress = Progress()
         self._stage = Progress()  # What the stage that is under way has added.
@@ -134,9 +137,8 @@ class _Run:
             if options.output is None or (self._source.is_in_memory and not self._progress.stages):
                 self._kept = Fitted()
             folder = scratch or Path(stack.enter_context(tempfile.TemporaryDirectory("-quantd")))
-            count = len(self._batches)
-            shares = held_out_shares(count) if plan.is_guarded else [0.0] * count
-            own = {number: shares[number] for number in self._own_batches()}
+            shares = held_out_shares(self._batches)
+            own = {number: shares[number] * plan.is_guarded for number in self._own_batches()}
             name, durable = f"rank-{ranks.rank}", scratch is not None
             recording = Recording(self._source, plan.survey, own, folder, name, durable)
             with closing(recording):
@@ -232,6 +234,8 @@ class _Run:
                 self._end_stage(block + 2)
                 recording.forget_earlier()
                 ranks.first(partial(tell, ends[block + 1], ends[-1]))
+        if gradients is not None:
+            gradients.delete()
 
     def _record(self, plan: Plan, fitter: Fitter, recording: Recording, first: int) -> None:
         """For the blocks from `first` on. It is also the stage of the layers in no block."""
@@ -254,12 +258,10 @@ class _Run:
         if not plan.needs_gradients or not any(plan.units[first + 1 :]):
             return None
         if first:
-            return None if self._progress.no_gradients else Gradients.saved(recording)
+            return Gradients.saved(recording, shortcoming=self._progress.no_gradients)
         found = gradients_of(self._source, self._ranks, plan.survey, recording, self._own_batches())
-        if isinstance(found, Gradients):
-            return found
-        self._stage.no_gradients = found
-        return None
+        self._stage.no_gradients = found.shortcoming
+        return found
 
     def _quantize_block(self, means: Means, block: int) -> None:
         """Its copies are gone on return, before those of the next block are made."""

@@ -13,19 +13,26 @@ from collections.abc import Collection
 import torch
 
 from quantd._torch.sequential.held_out import split_rows
+from quantd._torch.sequential.ranks import Ranks
 
 _EVEN_SHARE = 0.2
 
 
 class TokenWeights:
-    """Of one block's layers, for one rank's batches."""
+    """Of one block's layers."""
 
     def __init__(self) -> None:
         self._costs: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
 
     def add(self, layer: str, batch: int, costs: torch.Tensor) -> None:
         """`costs` are by row, in a unit that the block's layers share."""
-        self._costs[layer][batch] = costs.nan_to_num(0, 0, 0)
+        self._costs[layer][batch] = costs.nan_to_num(0, 0, 0).cpu()
+
+    def add_up(self, ranks: Ranks) -> None:
+        """Gives every rank those of all."""
+        for theirs in ranks.each(lambda: {name: dict(x) for name, x in self._costs.items()}):
+            for layer, costs in theirs.items():
+                self._costs[layer] = dict(sorted((self._costs[layer] | costs).items()))
 
     def row_factors(self, readers: Collection[str], batch: int, rows: int) -> torch.Tensor | None:
         """[rows, 1], for the input of those layers: the roots of weights whose mean is 1."""

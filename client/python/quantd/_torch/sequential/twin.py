@@ -86,10 +86,12 @@ class Twin:
         batches: Callable[[], Iterator[Batch]],
         corrects: bool,
         token_weights: TokenWeights,
+        with_grams: bool,
     ) -> None:
         """`dense` are the layers that take every token once."""
         self._masks = masks
         self._token_weights = token_weights
+        self._with_grams = with_grams
         self._batches = batches
         self._corrects = corrects
         self._float = block
@@ -103,9 +105,7 @@ class Twin:
         self._undo = ExitStack()
         self._writers: list[str] | None = None
 
-    def observe(
-        self, names: Collection[str], with_grams: bool
-    ) -> tuple[Observation, dict[str, Correction]]:
+    def observe(self, names: Collection[str]) -> tuple[Observation, dict[str, Correction]]:
         """Calibrates those layers of the copy."""
         part = self._copy.part(self._copy.root, names)
         linear = [name for name in self._dense if name in names]
@@ -119,7 +119,7 @@ class Twin:
         originals = [self._float.layers[name] for name in captured]
         copies = [self._copy.layers[name] for name in captured]
         with ExitStack() as stack:
-            observation = Observation(part, self._masks, stack, with_grams)
+            observation = Observation(part, self._masks, stack, self._with_grams)
             for batch in self._batches() if part.layers else ():
                 counts = RowCounts(batch.number, batch.held_out, self._token_weights)
                 observation.begin_pass(counts)

@@ -63,6 +63,12 @@ def find_units(
     return units
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        words in str(error) for words in _OUT_OF_MEMORY_WORDS
+    )
+
+
 def reraise_unless_model_error(error: Exception) -> None:
     """Only a failure of the model's own code is the same on every rank and in every run.
 
@@ -70,9 +76,7 @@ def reraise_unless_model_error(error: Exception) -> None:
     """
     if isinstance(error, QuantdError):
         raise error
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in _OUT_OF_MEMORY_WORDS
-    ):
+    if is_out_of_memory(error):
         raise StateError(
             f"memory ran out while finding the model's units ({type(error).__name__}: {error}); "
             "leave room for F32 copies of its four largest tensors, or give the units yourself "

@@ -135,7 +135,8 @@ TEST_F(StagesTest, AGramMatrixMayComeWithTheCall) {
 
 TEST_F(StagesTest, RowsCancelErrorsInTheDirectionsThatTheOutputGramWeighs) {
   constexpr int64_t kRows = 200;  // Three whole bands and a part.
-  ObserveAll("a", x_);
+  const Tensor x = Gaussian({200, kChannels}, 3);
+  ObserveAll("a", x);
   const Tensor weight = Gaussian({kRows, kChannels}, 1);
   // The model minds only the sum of the outputs.
   const Tensor gram = Floats({kRows, kRows}, std::vector<float>(kRows * kRows, 1));
@@ -144,8 +145,8 @@ TEST_F(StagesTest, RowsCancelErrorsInTheDirectionsThatTheOutputGramWeighs) {
                                 "rounding": {"gptq": {"across_rows": true}})";
   const auto sqnr_of_sums = [&](const Quantized& result) {
     const auto sums = [&](const Tensor& matrix) {
-      std::vector<double> totals(x_.shape[0]);
-      const std::vector<double> outputs = Outputs(x_, matrix);
+      std::vector<double> totals(x.shape[0]);
+      const std::vector<double> outputs = Outputs(x, matrix);
       for (size_t i = 0; i < outputs.size(); ++i) totals[i / kRows] += outputs[i];
       return totals;
     };

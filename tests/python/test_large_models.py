@@ -14,6 +14,7 @@ from checkpoints import decibels, files, load, logits, tensors
 from models import NAMES, batches, build, tiny
 from safetensors.torch import load_file, save_file
 from test_checkpoints import bf16
+from test_model_loss import best
 from test_sequential import Residual
 
 import quantd
@@ -24,7 +25,7 @@ from quantd._torch.sequential import recording
 
 pytestmark = pytest.mark.filterwarnings("error:the output lacks", "ignore:the finished work")
 
-DATA = batches(4)
+DATA = batches(9)  # Enough for the model's gradients to be used.
 BEST = "w4a16-best"
 
 
@@ -175,7 +176,7 @@ def test_hidden_states_on_disk_give_the_same_result(client, monkeypatch):
 def test_no_gram_matrix_reaches_the_store(tmp_path):
     client = quantd.connect(store=f"sqlite:{tmp_path}/db", backend="cpu")
     model = tiny("llama", intermediate_size=2048, num_hidden_layers=1)
-    report = client.quantize_sequentially(model, DATA, BEST)
+    report = client.quantize_sequentially(model, DATA, best(guard=False))
     assert all("damping" in layer["output"] for layer in report.layers.values())
     # The widest would take 8 MB even in F32, and SQLite's files do not shrink.
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2_000_000

@@ -206,7 +206,7 @@ def _warn_of_little_data(
     if windows.any() and (tokens := windows.unique(dim=0).numel()) < enough:
         warn(
             f"too little data: {tokens:,} tokens to calibrate on, where this model should have at "
-            f"least {enough:,}. The result may be worse than with none; give more text, and "
+            f"least {enough:,}. Fitting then gains little; give more text, and "
             "raise --windows to take it"
         )
 

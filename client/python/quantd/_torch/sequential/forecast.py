@@ -11,7 +11,7 @@ from quantd._torch.model.layout import Layout
 from quantd._torch.sequential.gradients import sampled_batches
 from quantd._torch.sequential.held_out import held_out_shares
 from quantd._torch.sequential.plan import Plan
-from quantd._torch.sequential.recording import IN_MEMORY_BYTES
+from quantd._torch.sequential.recording import IN_MEMORY_BYTES, OTHER_IN_MEMORY_BYTES
 from quantd._torch.sequential.source import Source
 from quantd._torch.sequential.steps import consumers_of, steps_of
 from quantd._torch.sequential.survey import elements_of
@@ -51,8 +51,8 @@ def needs_of(source: Source, plan: Plan, batches: Sequence[Arguments], corrects:
         part = layout.part(layout.root, set(names))
         steps = (_step_bytes(part, s, tokens, corrects) for s in steps_of(part, survey, units))
         block = sum(sizes[name] for name in names)
-        # The float block, its twin, and a step's weights as they come back.
         gradients = _gradient_bytes(part, consumers_of(units), tokens) if sampled else 0
+        # The float block, its twin, and a step's weights as they come back.
         working = max(working, 3 * block + max(steps, default=0) + gradients)
         largest_block = max(largest_block, block)
     working = max(working, _step_bytes(layout, plan.units[0], tokens, corrects=False))
@@ -64,7 +64,7 @@ def needs_of(source: Source, plan: Plan, batches: Sequence[Arguments], corrects:
         swept = len(survey.blocks) * sum(
             x for n, x in enumerate(states) if n in sampled or held_out[n]
         )
-        disk += swept + swept * 2 // element_bytes
+        disk += max(0, swept - OTHER_IN_MEMORY_BYTES) + swept * 2 // element_bytes
         widest = max((n for _, n, _ in _shapes(layout, set(layout.layers))), default=0)
         working = max(working, 4 * tokens * widest)  # The logits, and their gradient.
     host = min(sum(states), IN_MEMORY_BYTES)

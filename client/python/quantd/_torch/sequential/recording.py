@@ -20,7 +20,7 @@ from quantd._torch.sequential.twin import Batch
 
 # Of hidden states that need not outlast the process, this many bytes are spared the disk.
 IN_MEMORY_BYTES = 256 << 20
-_OTHER_IN_MEMORY_BYTES = 32 << 20
+OTHER_IN_MEMORY_BYTES = 32 << 20
 
 
 class Recording:
@@ -83,7 +83,7 @@ class Recording:
 
     def spill(self, name: str, durable: bool = False) -> Spill:
         """For other tensors of this rank. A `durable` one is on disk, if the states are."""
-        return Spill(self._path(name), 0 if durable and self._durable else _OTHER_IN_MEMORY_BYTES)
+        return Spill(self._path(name), 0 if durable and self._durable else OTHER_IN_MEMORY_BYTES)
 
     def saved_spill(self, name: str) -> Spill:
         return Spill.saved_at(self._path(name))

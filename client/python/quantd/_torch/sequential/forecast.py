@@ -8,13 +8,13 @@ from typing import Any
 
 from quantd._torch.model.batches import Arguments
 from quantd._torch.model.layout import Layout
-from quantd._torch.sequential.gradients import sampled_batches
 from quantd._torch.sequential.held_out import held_out_shares
 from quantd._torch.sequential.plan import Plan
 from quantd._torch.sequential.recording import IN_MEMORY_BYTES, OTHER_IN_MEMORY_BYTES
 from quantd._torch.sequential.source import Source
 from quantd._torch.sequential.steps import consumers_of, steps_of
 from quantd._torch.sequential.survey import elements_of
+from quantd._torch.sequential.sweep import sampled_batches
 from quantd._torch.units.unit_names import Unit
 
 

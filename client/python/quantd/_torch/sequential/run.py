@@ -7,7 +7,7 @@ and only one block's weights and one step's Gram matrices need be in memory at a
 1. Rank 0 opens the output's work folder, and makes the `plan` unless an earlier run has left one.
 2. Each rank records the blocks' arguments for its share of the batches. That pass also calibrates
    the layers that are in no block, which are the first stage.
-3. If the recipe passes errors across rows, a sweep forward and back finds the `gradients`.
+3. If the recipe passes errors across rows, a `sweep` forward and back finds the gradients.
 4. Each block is a stage, and is quantized in steps. Its results are written, its outputs become the
    next block's hidden states, and only then is the stage recorded as finished.
 """
@@ -41,7 +41,7 @@ from quantd._torch.sequential import results
 from quantd._torch.sequential.block_fitter import BlockFitter, Means
 from quantd._torch.sequential.fitting import Fitted, Fitter
 from quantd._torch.sequential.forecast import layer_bytes, needs_of
-from quantd._torch.sequential.gradients import Gradients, gradients_of
+from quantd._torch.sequential.gradients import Gradients
 from quantd._torch.sequential.guard import Stages
 from quantd._torch.sequential.held_out import held_out_shares
 from quantd._torch.sequential.kv_scales import planned_kv_scales
@@ -52,6 +52,7 @@ from quantd._torch.sequential.ranks import Ranks, joined
 from quantd._torch.sequential.recording import Recording
 from quantd._torch.sequential.source import Source, digest_of, opened
 from quantd._torch.sequential.steps import consumers_of
+from quantd._torch.sequential.sweep import gradients_of
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from quantd._torch.units.trace import tensors_in
 HELD_OUT_ROWS = 1024
 # One token in 32 is held out, within these bounds. Of little data it is one in 8.
 _FEW_TOKENS, _MANY_TOKENS = 1024, 4096
+_FEWEST_TOKENS = 32  # Enough for the guard to judge by, even if some are padding.
 _TOKENS_OF_A_SIGNAL = 256  # For an image or a clip, whose number only the model knows.
 
 
@@ -26,6 +27,7 @@ def held_out_shares(batches: Sequence[Arguments]) -> list[float]:
     sizes = list(map(_size_of, batches))
     total = sum(sequences * length for sequences, length in sizes)
     wanted = min(total / 8, min(max(total / 32, _FEW_TOKENS), _MANY_TOKENS))
+    wanted = max(wanted, min(total / 2, _FEWEST_TOKENS))
     shares = [0.0] * len(batches)
     for number, (sequences, length) in reversed(list(enumerate(sizes))):
         held = min(max(0, math.ceil(wanted / length)), sequences - (number == 0))

@@ -146,6 +146,8 @@ class Judge {
 
     if (quantized.encoding->block_shape(0) > 1 && architecture_.IsPermutedInVllm(layer))
       Refuse(kVllm, "it reorders the rows of queries and keys, which it cannot do in tiles");
+    if (quantized.encoding->per_block().asymmetric() && architecture_.IsPermutedInVllm(layer))
+      Refuse(kVllm, "it reorders the rows of queries and keys, but not their zero points");
 
     const bool fp4 = quantized.encoding->format() == v1::NUMBER_FORMAT_FP4_E2M1;
     if (fp4 && quantized.encoding->tensor().dtype() != v1::DATA_TYPE_BF16)

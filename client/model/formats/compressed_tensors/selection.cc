@@ -237,6 +237,20 @@ class Selector {
                       absl::StrCat("its ", shape[0], " outputs are no multiple of ", tile)};
     if (tile > 1 && architecture_.IsPermutedInVllm(layer))
       return Obstacle{Level::kAdvice, "vLLM reorders its rows, which it cannot do in tiles"};
+    return rule.method().per_block().asymmetric() ? OfZeroPoints(layer, shape, *scheme)
+                                                  : std::nullopt;
+  }
+
+  // They are packed into words along the outputs, which vLLM then moves as if they were rows.
+  std::optional<Obstacle> OfZeroPoints(const std::string& layer, const Shape& shape,
+                                       const Scheme& scheme) const {
+    if (architecture_.IsPermutedInVllm(layer))
+      return Obstacle{Level::kAdvice, "vLLM reorders its rows, but not their zero points"};
+    if (followed_.contains(layer) && shape[0] * scheme.dense_bits() % 32 != 0) {
+      return Obstacle{Level::kLoader,
+                      absl::StrCat("vLLM fuses it with another, and the zero points of its ",
+                                   shape[0], " outputs fill no whole words")};
+    }
     return std::nullopt;
   }
 

@@ -118,6 +118,12 @@ bool IsFp8(const ordered_json& scheme) {
   return scheme.at("weights").at("type") == "float" && scheme.at("weights").at("num_bits") == 8;
 }
 
+bool HasZeroPointsInPartOfAWord(const QuantizedLayer& layer) {
+  const int bits = layer.scheme->at("weights").at("num_bits");
+  return layer.encoding->per_block().asymmetric() &&
+         layer.encoding->tensor().shape(0) * bits % 32 != 0;
+}
+
 class Judge {
  public:
   explicit Judge(const Architecture& architecture)
@@ -189,6 +195,11 @@ class Judge {
       return found == layers.end() ? nullptr : found->second.scheme;
     };
     for (const std::string& layer : set.layers) {
+      const auto found = layers.find(layer);
+      if (set.kind != FusedSet::Kind::kExperts && layer != set.layers.back() &&
+          found != layers.end() && HasZeroPointsInPartOfAWord(found->second)) {
+        Refuse(kVllm, "it misplaces the zero points of fused layers, if they fill no whole words");
+      }
       if (scheme_of(layer) == scheme_of(set.layers[0])) continue;
       if (set.kind != FusedSet::Kind::kThisModel) {
         unlike_[set.kind == FusedSet::Kind::kExperts].insert(Quote(layer));

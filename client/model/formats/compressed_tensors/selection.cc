@@ -247,7 +247,7 @@ class Selector {
     if (architecture_.IsPermutedInVllm(layer))
       return Obstacle{Level::kAdvice, "vLLM reorders its rows, but not their zero points"};
     if (followed_.contains(layer) && shape[0] * scheme.dense_bits() % 32 != 0) {
-      return Obstacle{Level::kLoader,
+      return Obstacle{Level::kAdvice,
                       absl::StrCat("vLLM fuses it with another, and the zero points of its ",
                                    shape[0], " outputs fill no whole words")};
     }

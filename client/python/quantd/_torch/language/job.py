@@ -49,12 +49,10 @@ def run_job(service: Service, job: Job, options: Options, say: Callable[[str], N
     options = replace(options, architecture=describe_folder(folder, native_model(folder).names()))
     options, calls = _with_fitting_groups(folder, options, say)
     calibrates = any(call.needs_calibration for call in calls) or options.target_bits is not None
-    calibrates = calibrates or job.kv_cache is not None
     is_measured = _can_be_measured(job, folder, config)
     predicts = is_measured and language_model_class(config) is not None
-    calibrates = calibrates and (
-        options.target_bits is None or job.kv_cache is not None or _takes_text(config)
-    )
+    calibrates = calibrates and (options.target_bits is None or _takes_text(config))
+    calibrates = calibrates or job.kv_cache is not None
     if calibrates and not _takes_text(config):
         raise InvalidInputError(
             f'the recipe needs calibration, and "{job.model}" takes more than text; call '

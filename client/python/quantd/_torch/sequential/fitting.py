@@ -55,6 +55,7 @@ class Fitted:
         self.unseen += other.unseen
         self.unmasked += other.unmasked
         self.diverged += other.diverged
+        self.refitted += other.refitted
 
 
 class Fitter:

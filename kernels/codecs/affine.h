@@ -104,6 +104,7 @@ struct ScaleRule {
   // below is mirrored, and gets a negative scale.
   bool is_signed = false;
 
+  bool operator==(const ScaleRule&) const = default;
   // Whether the scale depends on more than max |x|.
   constexpr bool reads_signs() const { return asymmetric || low_divisor > 0; }
 };

@@ -35,8 +35,8 @@ class Trial final : public Backend {
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(int64_t /*bytes*/) override {
-    // Cycles are even, so this flips at each, and every kind of case gets both.
-    const bool small = (streams_ + streams_ / kConformanceCycle) % 2 == 0;
+    // It flips at each cycle too, so that every kind of case gets both.
+    const bool small = (streams_ % kConformanceCycle + streams_ / kConformanceCycle) % 2 == 0;
     ++streams_;
     return OpenStream(device_,
                       {.multiprocessors = small ? 1 : device_.properties().multiProcessorCount,

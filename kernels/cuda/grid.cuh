@@ -10,7 +10,8 @@
 namespace quantd::kernels::cuda {
 
 inline constexpr int kWarp = 32;
-inline constexpr int kThreads = 256;  // In a thread block, at most.
+inline constexpr int kThreads = 256;       // In a thread block, as a rule,
+inline constexpr int kMostThreads = 1024;  // and at most. That many have 64 registers each.
 // Left to aim for more on a multiprocessor, the compiler spills registers.
 inline constexpr int kMinResidentBlocks = 2;
 inline constexpr int kWarps = kThreads / kWarp;

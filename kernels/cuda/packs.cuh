@@ -101,7 +101,12 @@ __device__ inline void Store(const Pack<uint32_t, kWidth>& pack, void* data, int
                              int64_t index) {
   auto* bytes = static_cast<uint8_t*>(data) + ((index * bits) >> 3);
   if constexpr (kWidth == 1) {
-    for (int i = 0; i < bits / 8; ++i) bytes[i] = static_cast<uint8_t>(pack.at[0] >> (8 * i));
+    bytes[0] = static_cast<uint8_t>(pack.at[0]);
+    if (bits >= 16) bytes[1] = static_cast<uint8_t>(pack.at[0] >> 8);
+    if (bits == 32) {
+      bytes[2] = static_cast<uint8_t>(pack.at[0] >> 16);
+      bytes[3] = static_cast<uint8_t>(pack.at[0] >> 24);
+    }
   } else if (bits == 32) {
     const Raw raw = Join<32>(pack);
     reinterpret_cast<uint4*>(bytes)[0] = raw.low;

@@ -1,48 +1,14 @@
 // Range, scale, round and pack. Where a warp or a thread block can hold all that
 // a scale depends on, one kernel does all four and reads memory once. Other
-// blocks get their ranges and scales in passes of their own.
-#include "kernels/cuda/sums.cuh"
+// blocks get their ranges and scales in passes of their own. These kernels take
+// any operation, and leave the usual ones to those of fast.h.
+#include "kernels/cuda/encode.cuh"
+#include "kernels/cuda/fast.h"
 
 extern __shared__ uint4 dynamic_shared[];  // NOLINT(readability-redundant-declaration)
 
 namespace quantd::kernels::cuda {
 namespace {
-
-struct Extent {
-  float min = INFINITY;
-  float max = -INFINITY;
-
-  // These drop NaN, which the error sums find instead.
-  __device__ void Cover(float low, float high) {
-    min = fminf(min, low);
-    max = fmaxf(max, high);
-  }
-  __device__ void Cover(const Pack<float, kWide>& values) {
-#pragma unroll
-    for (const float value : values.at) Cover(value, value);
-  }
-  __device__ Extent OverLanes(int lanes) const {
-    return {ReduceLanes(min, lanes, [](float a, float b) { return fminf(a, b); }),
-            ReduceLanes(max, lanes, [](float a, float b) { return fmaxf(a, b); })};
-  }
-};
-
-// A pack of the source, before and after its factors.
-template <int kWidth>
-struct Loaded {
-  int64_t index;
-  Place place;  // Only if there are factors.
-  Pack<float, kWidth> x;
-  Pack<float, kWidth> smoothed;
-};
-
-template <int kWidth>
-__device__ Loaded<kWidth> Smooth(const Source& source, const Raw& raw, int64_t index) {
-  const Factors& factors = source.factors;
-  const Place place = factors.forward != nullptr ? PlaceOf(index, source.layout.cols) : Place{};
-  const Pack<float, kWidth> x = ToFloats<kWidth>(raw, source.dtype);
-  return {index, place, x, Scaled(x, factors.forward, factors.per_row, place)};
-}
 
 // Strides over the source with the whole grid, always one load ahead of the
 // arithmetic. Whole warps call `use(pack, loaded, active)`, so it may shuffle.
@@ -60,65 +26,11 @@ __device__ void ForEachPack(const Source& source, const Use& use) {
   }
 }
 
-// The scale of a block. `channel` is LPBQ's. The one thread that `owns` the
-// block stores its outputs.
-__device__ BlockScale ScaleBlock(const QuantizeOp& op, int64_t block, Extent extent, float channel,
-                                 bool owns, ErrorSums& sums) {
-  BlockScale scale = ChooseScale(extent.min, extent.max, op.rule, op.grid);
-  if (op.rule.multiplier_bits > 0) {
-    const float multiplier = ScaleMultiplier(scale.scale, channel, op.rule);
-    scale = MultipliedScale(multiplier, channel, op.rule);
-    if (owns && op.multipliers != nullptr) op.multipliers[block] = static_cast<uint8_t>(multiplier);
-  }
-  if (!owns) return scale;
-  sums.degenerate_blocks += scale.degenerate ? 1 : 0;
-  if (op.scales != nullptr) Store<1>({{scale.stored}}, op.scales, BitsOf(op.rule.type), block);
-  if (op.zero_points != nullptr) {
-    const auto zero_point = static_cast<uint32_t>(static_cast<int32_t>(scale.zero_point));
-    Store<1>({{zero_point}}, op.zero_points, BitsOf(op.grid.storage), block);
-  }
+__device__ BlockScale ScaleAndCount(const QuantizeOp& op, int64_t block, Extent extent,
+                                    float channel, bool owns, ErrorSums& sums) {
+  const BlockScale scale = ScaleBlock(op, op.rule, block, extent, channel, owns);
+  sums.degenerate_blocks += owns && scale.degenerate ? 1 : 0;
   return scale;
-}
-
-// Scales grow with ranges, so a channel's largest is that of its whole range.
-__device__ float ScaleChannel(const QuantizeOp& op, int64_t channel, Extent extent, bool owns) {
-  const float scale =
-      op.given_channel_scales != nullptr
-          ? op.given_channel_scales[channel]
-          : ChannelScale(ChooseScale(extent.min, extent.max, op.rule, op.grid).scale, op.rule);
-  if (owns && op.channel_scales != nullptr) op.channel_scales[channel] = scale;
-  return scale;
-}
-
-// Returns the codes, for the caller to store. `scale_of(i)` gives {scale, zero point}.
-template <Coding kCoding, int kWidth, class ScaleOf>
-__device__ Pack<uint32_t, kWidth> EncodePack(const QuantizeOp& op, const Loaded<kWidth>& in,
-                                             const ScaleOf& scale_of, ErrorSums& sums) {
-  Grid grid = op.grid;
-  grid.coding = kCoding;  // So that Encode's branches are settled here.
-  Pack<uint32_t, kWidth> codes;
-  Pack<float, kWidth> restored;
-  int clipped = 0, overflowed = 0;
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    const float2 scale = scale_of(i);
-    const Coded coded = Encode(in.smoothed.at[i], scale.x, scale.y, grid);
-    codes.at[i] = coded.bits;
-    restored.at[i] = coded.restored;
-    clipped += coded.clipped ? 1 : 0;
-    overflowed += coded.overflowed ? 1 : 0;
-    if (kCoding == Coding::kFixedPoint)
-      sums.max_magnitude = fmaxf(sums.max_magnitude, fabsf(in.x.at[i]));
-  }
-  sums.clipped += clipped;
-  sums.overflowed += overflowed;
-  const Factors& factors = op.source.factors;
-  if (factors.forward != nullptr)
-    restored = Scaled(restored, factors.inverse, factors.per_row, in.place);
-  if (op.emulated != nullptr)
-    restored = StoreFloats(restored, op.emulated, op.source.dtype, in.index);
-  AddPack(in.x, restored, op.source.dtype, in.index, sums);
-  return codes;
 }
 
 template <Coding kCoding>
@@ -141,7 +53,8 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     extent = extent.OverLanes(lanes);
     if (!active) return;
     const bool owns = (pack & (lanes - 1)) == 0;
-    EncodeAndStore<kCoding>(op, in, ScaleBlock(op, pack >> lane_bits, extent, 0, owns, sums), sums);
+    EncodeAndStore<kCoding>(op, in, ScaleAndCount(op, pack >> lane_bits, extent, 0, owns, sums),
+                            sums);
   });
   StoreBlockSums(sums, partials);
 }
@@ -177,7 +90,8 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
     __syncthreads();
 
     const float channel = lpbq ? ScaleChannel(op, unit, whole, threadIdx.x == 0) : 0;
-    BlockScale scale = lpbq ? BlockScale{} : ScaleBlock(op, unit, whole, 0, threadIdx.x == 0, sums);
+    BlockScale scale =
+        lpbq ? BlockScale{} : ScaleAndCount(op, unit, whole, 0, threadIdx.x == 0, sums);
     // Each thread reads back only what it stored.
     for (auto pack = static_cast<int>(threadIdx.x); pack - Lane() < packs; pack += threads) {
       const bool active = pack < packs;
@@ -189,8 +103,8 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
         Extent extent;
         extent.Cover(in.smoothed);
         const bool owns = active && (pack & ((1 << lane_bits) - 1)) == 0;
-        scale = ScaleBlock(op, (first + pack) >> lane_bits, extent.OverLanes(1 << lane_bits),
-                           channel, owns, sums);
+        scale = ScaleAndCount(op, (first + pack) >> lane_bits, extent.OverLanes(1 << lane_bits),
+                              channel, owns, sums);
       }
       if (active) EncodeAndStore<kCoding>(op, in, scale, sums);
     }
@@ -228,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
   for (int64_t block = GridThread(); block < op.source.layout.blocks(); block += GridThreads()) {
     const float channel = channels != nullptr ? channels[block / op.rule.blocks_per_channel] : 0;
     const BlockScale scale =
-        ScaleBlock(op, block, {op.min[block], op.max[block]}, channel, true, sums);
+        ScaleAndCount(op, block, {op.min[block], op.max[block]}, channel, true, sums);
     scales[block] = {scale.scale, scale.zero_point};
   }
   StoreBlockSums(sums, partials);
@@ -262,11 +176,11 @@ __global__ void __launch_bounds__(kThreads, kMinResidentBlocks)
   StoreBlockSums(sums, partials);
 }
 
-// Returns false if no fused kernel fits. The layout must fit wide packs.
+// Returns false if no fused kernel fits. The layout must fit wide packs, and have no given ranges.
 template <Coding kCoding>
 bool LaunchFused(const QuantizeOp& op, Launcher& launcher) {
   const BlockLayout& layout = op.source.layout;
-  if (op.min != nullptr || layout.rows_share_blocks() || layout.block_cols == 1) return false;
+  if (layout.rows_share_blocks() || layout.block_cols == 1) return false;
   const int64_t block_packs = layout.block_cols / kWide;
   int lane_bits = 0;
   while (int64_t{1} << lane_bits < block_packs) ++lane_bits;
@@ -277,7 +191,7 @@ bool LaunchFused(const QuantizeOp& op, Launcher& launcher) {
     RunWithSums(launcher, all_packs, false, op.sums, WarpFusedKernel<kCoding>, op, lane_bits);
     return true;
   }
-  constexpr int kStaticSharedBytes = 1024;
+  constexpr int kStaticSharedBytes = 2048;
   const int room = launcher.queue().max_shared_bytes - kStaticSharedBytes;
   const int64_t packs = block_packs * op.rule.blocks_per_channel;
   const int64_t bytes = packs * kWide * ElementBytes(op.source.dtype);
@@ -320,8 +234,12 @@ void LaunchQuantize(const QuantizeOp& op, Launcher& launcher) {
                     IsAligned(source.factors) && IsAligned(op.codes) && IsAligned(op.emulated);
   const float2* scales = nullptr;
   if constexpr (kCoding != Coding::kFixedPoint) {
-    if (wide && LaunchFused<kCoding>(op, launcher)) return;
+    if (wide && op.min == nullptr &&
+        (LaunchFast(op, nullptr, launcher) || LaunchFused<kCoding>(op, launcher))) {
+      return;
+    }
     scales = LaunchScales(op, launcher);
+    if (wide && LaunchFast(op, scales, launcher)) return;
   }
   RunWithSums(launcher, source.layout.rows * source.layout.cols / (wide ? kWide : 1),
               scales != nullptr, op.sums,

@@ -7,6 +7,9 @@
 
 namespace quantd::kernels::cuda {
 
+// A sum of squares below this may have lost some to underflow.
+inline constexpr float kTinySquare = 1e-30F;
+
 // Adds the signal and noise of the pack at element `index`.
 template <int kWidth>
 __device__ inline void AddPack(const Pack<float, kWidth>& x, const Pack<float, kWidth>& restored,
@@ -23,9 +26,9 @@ __device__ inline void AddPack(const Pack<float, kWidth>& x, const Pack<float, k
   }
   // Double is slow on most GPUs, so it is kept for squares that f32 cannot hold,
   // and for finding NaN and infinity.
-  constexpr float kTiny = 1e-30F;
   if (ErrorSums::RulesOutBad(signal + noise, dtype) &&
-      (signal > kTiny || (any_bits & ~kSignBit) == 0) && (noise > kTiny || max_error == 0)) {
+      (signal > kTinySquare || (any_bits & ~kSignBit) == 0) &&
+      (noise > kTinySquare || max_error == 0)) {
     sums.signal += signal;
     sums.noise += noise;
     sums.max_error = fmaxf(sums.max_error, max_error);
@@ -38,7 +41,7 @@ __device__ inline void AddPack(const Pack<float, kWidth>& x, const Pack<float, k
 // Every thread of the block must call it, once.
 __device__ inline void StoreBlockSums(ErrorSums sums, ErrorSums* partials) {
   using Words = Pack<unsigned long long, sizeof(ErrorSums) / 8>;
-  __shared__ Words warps[kWarps];
+  __shared__ Words warps[kMostThreads / kWarp];
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     sums.Add(BitsAs<ErrorSums>(Map<unsigned long long>(BitsAs<Words>(sums), [=](auto word, int) {
       return __shfl_xor_sync(kAllLanes, word, distance);

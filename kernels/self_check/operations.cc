@@ -25,6 +25,7 @@ constexpr NamedScheme kSchemes[] = {
     {"int8", IntegerGrid(-128, 127), {.divisor = 127, .min_magnitude = 1e-5F}},
     {"int12", IntegerGrid(-2048, 2047), {.divisor = 2047, .min_magnitude = 1e-5F}},
     {"int8 q/dq", IntegerGrid(-128, 127), {.divisor = 127, .one_if_zero = true}},
+    {"fp8", FloatGrid(E4M3()), {.divisor = 448, .min_scale = kEpsilon, .type = DType::kBF16}},
     {"fp8 q/dq", FloatGrid(E4M3()), {.divisor = 448, .one_if_zero = true}},
     {"int4",
      Packed(IntegerGrid(-8, 7)),
@@ -61,17 +62,49 @@ constexpr NamedScheme kSchemes[] = {
      Packed(FloatGrid(E2M1())),
      {.divisor = 6, .type = DType::kF8E4M3, .global_scale = 37.3F}},
     {"mxfp4", FloatGrid(E2M1()), {.divisor = 6, .type = DType::kF8E8M0}},
+    {"packed mxfp4", Packed(FloatGrid(E2M1())), {.divisor = 6, .type = DType::kF8E8M0}},
     {"mxfp8", FloatGrid(E4M3()), {.divisor = 448, .type = DType::kF8E8M0}},
     {"fixed i8", FixedPointGrid(DType::kI8, 64, 1.984375F)},
     {"fixed i16", FixedPointGrid(DType::kI16, 127)},
     {"fixed i32", FixedPointGrid(DType::kI32, 9600)},
 };
+
+// What the presets do to real models, for which a backend may have kernels of its own. These cases
+// are aligned, and their scales are in the source's type where the scheme's are F16 or BF16.
+struct UsualCase {
+  std::string_view scheme;
+  int64_t block_rows;
+  int64_t block_cols;
+  bool is_smoothed = false;
+  bool has_ranges = false;
+};
+constexpr UsualCase kUsualCases[] = {
+    {"int4", 1, 16},
+    {"int4 fitted to its ends", 1, 128},
+    {"int3 with signed scales", 1, 32},
+    {"asymmetric uint4", 1, 1096},
+    {"lpbq", 1, 32},
+    {"asymmetric int8", 1, 64},
+    {"int8", 1, 2312},
+    {"int8", 1, 1160, /*is_smoothed=*/true},
+    {"int8", -1, -1, /*is_smoothed=*/true, /*has_ranges=*/true},
+    {"int8 q/dq", -1, -1, /*is_smoothed=*/false, /*has_ranges=*/true},
+    {"fp8", 1, 1160, /*is_smoothed=*/true},
+    {"fp8", 24, 128},
+    {"fp8 q/dq", 1, 520},
+    {"mxfp8", 1, 32},
+    {"nvfp4", 1, 16},
+    {"packed mxfp4", 1, 32},
+};
+
 constexpr Adjustment kAdjustments[] = {Adjustment::kMultiply, Adjustment::kDivide,
                                        Adjustment::kDivideOnePlus, Adjustment::kClip};
-// After the schemes and the adjustments come these.
+// After the schemes and the adjustments come these, and then the usual cases.
 constexpr const char* kOtherKinds[] = {"range",   "range",   "column range",
                                        "moments", "convert", "histogram"};
-constexpr uint32_t kKinds = std::size(kSchemes) + std::size(kAdjustments) + std::size(kOtherKinds);
+constexpr uint32_t kFirstUsualKind =
+    std::size(kSchemes) + std::size(kAdjustments) + std::size(kOtherKinds);
+constexpr uint32_t kKinds = kFirstUsualKind + std::size(kUsualCases);
 constexpr DType kFloatTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
 static_assert(kConformanceCycle == kKinds * std::size(kFloatTypes));
 
@@ -97,7 +130,9 @@ class Case {
   absl::StatusOr<Outcome> Run() {
     const size_t adjustment = kind_ - std::size(kSchemes);
     if (kind_ < std::size(kSchemes)) {
-      Quantize(kSchemes[kind_]);
+      QuantizeAnyhow(kSchemes[kind_]);
+    } else if (kind_ >= kFirstUsualKind) {
+      QuantizeAsUsual(kUsualCases[kind_ - kFirstUsualKind]);
     } else if (adjustment < std::size(kAdjustments)) {
       AdjustValues(kAdjustments[adjustment]);
     } else {
@@ -149,7 +184,7 @@ class Case {
 
   // Device memory that ends with the tensor, which is sometimes unaligned.
   std::byte* Place(int64_t bytes, bool may_misalign) {
-    const int64_t offset = may_misalign && OneIn(6) ? 1 + Below(7) : 0;
+    const int64_t offset = may_misalign && kind_ < kFirstUsualKind && OneIn(6) ? 1 + Below(7) : 0;
     absl::StatusOr<Buffer> buffer = stream_.Allocate(offset + bytes);
     status_.Update(buffer.status());
     return buffer.ok() ? buffers_.emplace_back(*std::move(buffer)).get() + offset : nullptr;
@@ -234,8 +269,7 @@ class Case {
     return Put(data, true);
   }
 
-  Factors DrawFactors(const BlockLayout& layout) {
-    const bool per_row = OneIn(3);
+  Factors DrawFactors(const BlockLayout& layout, bool per_row) {
     std::vector<float> forward(per_row ? layout.rows : layout.cols), inverse;
     for (float& factor : forward) {
       const float significand = 1.5F + Uniform() / 2;
@@ -248,7 +282,7 @@ class Case {
 
   Source DrawSource(const Blocking& blocking, bool may_smooth) {
     Source source{DrawValues(blocking.elements()), dtype_, blocking.layout()};
-    if (may_smooth && OneIn(3)) source.factors = DrawFactors(source.layout);
+    if (may_smooth && OneIn(3)) source.factors = DrawFactors(source.layout, OneIn(3));
     return source;
   }
 
@@ -297,17 +331,39 @@ class Case {
     Expect("counts", op.counts, int64_t{8} * kHistogramBins);
   }
 
-  void Quantize(const NamedScheme& scheme) {
+  void QuantizeAnyhow(const NamedScheme& scheme) {
     description_ = scheme.name;
+    const Blocking blocking = DrawBlocking(scheme.grid.bits == 4);
+    const bool scaled = scheme.grid.coding != Coding::kFixedPoint;
+    const Source source = DrawSource(blocking, scaled);
+    Quantize(scheme, blocking, source, scaled && OneIn(4));
+  }
+
+  void QuantizeAsUsual(const UsualCase& usual) {
+    NamedScheme scheme = *std::ranges::find(kSchemes, usual.scheme, &NamedScheme::name);
+    if (ElementBytes(scheme.rule.type) == 2) scheme.rule.type = dtype_;
+    description_ = scheme.name;
+    const int64_t height = std::max<int64_t>(usual.block_rows, 1);
+    const int64_t width = usual.block_cols > 0 ? usual.block_cols : 1160;
+    const Shape shape = {2 * height * (1 + Below(4)),
+                         width * (1 + Below(2 + 1500 / width / height))};
+    const Blocking blocking =
+        Describe(Blocking::Create(shape, {usual.block_rows, usual.block_cols}).value());
+    Source source = DrawSource(blocking, false);
+    if (usual.is_smoothed) source.factors = DrawFactors(source.layout, false);
+    Quantize(scheme, blocking, source, usual.has_ranges);
+  }
+
+  void Quantize(const NamedScheme& scheme, const Blocking& blocking, const Source& source,
+                bool has_ranges) {
     const Grid& grid = scheme.grid;
-    const Blocking blocking = DrawBlocking(grid.bits == 4);
     const bool scaled = grid.coding != Coding::kFixedPoint;
     const int64_t blocks = blocking.blocks();
     const int64_t channels = blocking.scale_shape().empty() ? 1 : blocking.scale_shape()[0];
     const int64_t code_bytes = grid.Bytes(blocking.elements());
     const int64_t value_bytes = blocking.elements() * ElementBytes(dtype_);
-    QuantizeOp op{DrawSource(blocking, scaled), grid, scheme.rule};
-    if (scaled && OneIn(4)) {
+    QuantizeOp op{source, grid, scheme.rule};
+    if (has_ranges) {
       description_ += ", ranges given";
       std::vector<float> max(blocks);
       for (float& value : max) value = magnitude_ * Pick({0.0F, 0.4375F, 0.875F, 0.9921875F, 1.3F});
@@ -361,7 +417,8 @@ class Case {
     const Blocking blocking = DrawBlocking(false);
     const BlockLayout layout = blocking.layout();
     const void* data = DrawValues(blocking.elements());
-    const Factors factors = kind == Adjustment::kClip && OneIn(2) ? Factors{} : DrawFactors(layout);
+    const Factors factors =
+        kind == Adjustment::kClip && OneIn(2) ? Factors{} : DrawFactors(layout, OneIn(3));
     const int64_t bytes = blocking.elements() * ElementBytes(dtype_);
     const AdjustOp op{data,
                       dtype_,

@@ -15,8 +15,8 @@ namespace quantd::kernels {
 absl::Status CheckConformance(uint32_t number, Backend& reference, Backend& subject);
 
 // Any run of this many cases has every kind of case in every type.
-inline constexpr uint32_t kConformanceCycle = 87;
+inline constexpr uint32_t kConformanceCycle = 141;
 // The cases from 0 up to this reach every CUDA kernel.
-inline constexpr uint32_t kStartUpCases = 3 * kConformanceCycle;
+inline constexpr uint32_t kStartUpCases = 2 * kConformanceCycle;
 
 }  // namespace quantd::kernels

@@ -63,16 +63,28 @@ class Timings {
                    As<double>(small_) + kCols},
          0);
     Time("histogram", HistogramOp{input_.get(), dtype_, rows_ * kCols, As<int64_t>(small_)}, 0);
+    const ScaleRule ends{.divisor = 7, .type = dtype_, .low_divisor = 8};
     TimeQuantize("smoothquant", {Blocks({1, -1}, smoothing), int8, {.divisor = 127}});
-    TimeQuantize("int4, groups of 32", {Blocks({1, 32}), int4, {.divisor = 7.5F}});
-    TimeQuantize("int4, groups of 128", {Blocks({1, 128}), int4, {.divisor = 7.5F}});
+    TimeQuantize("int8, rows", {Blocks({1, -1}), int8, {.divisor = 127.5F, .type = dtype_}});
+    TimeQuantize("int4, groups of 16", {Blocks({1, 16}), int4, ends});
+    TimeQuantize("int4, groups of 32", {Blocks({1, 32}), int4, ends});
+    TimeQuantize("int4, groups of 128", {Blocks({1, 128}), int4, ends});
+    TimeQuantize("int4, zero points", {.source = Blocks({1, 128}),
+                                       .grid = int4,
+                                       .rule = {.divisor = 15, .asymmetric = true, .type = dtype_},
+                                       .zero_points = output_.get() + bytes() / 2});
     TimeQuantize("lpbq, groups of 32",
                  {Blocks({1, 32}),
                   int4,
                   {.divisor = 7.5F, .multiplier_bits = 4, .blocks_per_channel = kCols / 32}});
-    TimeQuantize("nvfp4", {Blocks({1, 16}), fp4, {.divisor = 6, .type = DType::kF8E4M3}});
+    TimeQuantize(
+        "nvfp4",
+        {Blocks({1, 16}), fp4, {.divisor = 6, .type = DType::kF8E4M3, .global_scale = 600}});
     TimeQuantize("mxfp4", {Blocks({1, 32}), fp4, {.divisor = 6, .type = DType::kF8E8M0}});
+    TimeQuantize("mxfp8",
+                 {Blocks({1, 32}), FloatGrid(E4M3()), {.divisor = 448, .type = DType::kF8E8M0}});
     TimeQuantize("fp8, rows", {Blocks({1, -1}), FloatGrid(E4M3()), {.divisor = 448}});
+    TimeQuantize("fp8, short rows", {Blocks({1, kCols / 4}), FloatGrid(E4M3()), {.divisor = 448}});
     TimeQuantize(
         "fp8, square blocks",
         {Blocks({std::min<int64_t>(rows_, 128), 128}), FloatGrid(E4M3()), {.divisor = 448}});
@@ -91,12 +103,13 @@ class Timings {
          AdjustOp{input_.get(), dtype_, rows_, kCols, Adjustment::kDivide, one, false, 0,
                   output_.get(), As<ErrorSums>(sums_)},
          bytes());
-    // Any bytes will do for codes.
+    // Any bytes will do for codes, and any finite values for scales.
     Time("dequantize int4",
          DequantizeOp{.codes = input_.get(),
                       .grid = int4,
-                      .layout = Blocks({1, -1}).layout,
-                      .scales = one,
+                      .layout = Blocks({1, 128}).layout,
+                      .scales = input_.get(),
+                      .scale_type = dtype_,
                       .values = output_.get(),
                       .dtype = dtype_,
                       .sums = As<ErrorSums>(sums_)},

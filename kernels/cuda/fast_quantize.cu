@@ -148,8 +148,9 @@ __global__ void __launch_bounds__(MostThreads(kExtra == Extra::kColumnFactors), 
   StripSums sums;
   int turn = 0;
   for (uint32_t tile = blockIdx.x; tile < tiles.count; tile += gridDim.x) {
-    const uint32_t col = tile % tiles.across * tiles.width;
-    const uint32_t start = tile / tiles.across * tiles.height * pitch + col;
+    const uint32_t down = tiles.across == 1 ? tile : tile / tiles.across;
+    const uint32_t col = (tile - down * tiles.across) * tiles.width;
+    const uint32_t start = down * tiles.height * pitch + col;
     const Interleaved place{start + offset, step,
                             start + reach < tiles.packs ? start + reach : tiles.packs,
                             col + offset};

@@ -15,6 +15,6 @@ bool LaunchFast(const QuantizeOp& op, const float2* scales, Launcher& launcher);
 bool LaunchFast(const DequantizeOp& op, Launcher& launcher);
 
 // Packs are counted in 32 bits, with room to step past the end.
-inline constexpr int64_t kMostFastElements = int64_t{1} << 33;
+inline constexpr int64_t kMostFastElements = int64_t{1} << 31;
 
 }  // namespace quantd::kernels::cuda

@@ -16,7 +16,7 @@ if(QUANTD_SANITIZE STREQUAL "thread")
     SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-fno-sanitize=thread;-DQUANTD_TSAN")
 endif()
 
-quantd_program(cuda_test backend_test.cc planted_test.cc)
+quantd_program(cuda_test backend_test.cc divisor_test.cc planted_test.cc)
 target_link_libraries(cuda_test PRIVATE backend_suite method_suites test_support emulated_gpu)
 set_target_properties(cuda_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(skipped Long*)

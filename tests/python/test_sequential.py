@@ -10,6 +10,8 @@ from models import NAMES, batches, build, tiny
 from test_checkpoints import bf16, check_loads_as_emulated, state
 
 import quantd
+from quantd._torch.sequential import run
+from quantd._torch.sequential.recording import Recording
 
 DATA = batches(24)
 
@@ -42,6 +44,24 @@ def test_it_beats_rounding_to_nearest_on_other_data(client, name):
     assert best.layers.keys() == nearest.layers.keys()
     assert best.artifact.tensors.keys() >= nearest.artifact.tensors.keys()
     assert error(best, model) < error(nearest, model)
+
+
+@pytest.mark.parametrize("room", [300_000, 1 << 30])
+def test_states_that_stay_at_hand_change_only_how_often_they_are_read(client, monkeypatch, room):
+    reads, read = [], Recording._read_states
+    monkeypatch.setattr(Recording, "_read_states", lambda *a: reads.append(a[1:]) or read(*a))
+
+    def run_with(spare):
+        reads.clear()
+        monkeypatch.setattr(run, "spare_gpu_bytes", lambda *_: spare)
+        report = client.quantize_sequentially(tiny("llama"), DATA, "w4a16-best", group_size=64)
+        return {n: x.data.tobytes() for n, x in report.artifact.tensors.items()}, len(reads)
+
+    wanted, most_reads = run_with(0)
+    got, count = run_with(room)
+    assert got == wanted
+    assert count < most_reads
+    assert (count == len(set(reads))) == (room == 1 << 30)
 
 
 def rules(**methods):

@@ -19,6 +19,9 @@ int64_t BytesSavedByPacking(const v1::Encoding& encoding);
 Shape PackedCodesShape(const Shape& codes, int bits);
 Shape PackedZeroPointsShape(const Shape& zero_points, int bits);
 
+// Whether the zero points of that many outputs leave no part of a word to fill up.
+inline bool FillWholeWords(int64_t outputs, int bits) { return outputs * bits % 32 == 0; }
+
 // Turns one tensor into words, as its bytes arrive.
 class Packer {
  public:

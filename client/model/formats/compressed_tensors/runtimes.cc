@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/model/formats/compressed_tensors/packing.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 
@@ -121,7 +122,7 @@ bool IsFp8(const ordered_json& scheme) {
 bool HasZeroPointsInPartOfAWord(const QuantizedLayer& layer) {
   const int bits = layer.scheme->at("weights").at("num_bits");
   return layer.encoding->per_block().asymmetric() &&
-         layer.encoding->tensor().shape(0) * bits % 32 != 0;
+         !FillWholeWords(layer.encoding->tensor().shape(0), bits);
 }
 
 class Judge {

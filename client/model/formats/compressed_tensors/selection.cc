@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "client/model/formats/compressed_tensors/packing.h"
 #include "client/model/formats/compressed_tensors/schemes.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
@@ -246,7 +247,7 @@ class Selector {
                                        const Scheme& scheme) const {
     if (architecture_.IsPermutedInVllm(layer))
       return Obstacle{Level::kAdvice, "vLLM reorders its rows, but not their zero points"};
-    if (followed_.contains(layer) && shape[0] * scheme.dense_bits() % 32 != 0) {
+    if (followed_.contains(layer) && !FillWholeWords(shape[0], scheme.dense_bits())) {
       return Obstacle{Level::kAdvice,
                       absl::StrCat("vLLM fuses it with another, and the zero points of its ",
                                    shape[0], " outputs fill no whole words")};

@@ -23,7 +23,7 @@ from quantd._torch.sequential.recording import Recording
 from quantd._torch.sequential.source import Source
 from quantd._torch.sequential.steps import consumers_of, steps_of
 from quantd._torch.sequential.token_weights import TokenWeights
-from quantd._torch.sequential.twin import Batch, Twin
+from quantd._torch.sequential.twin import Twin
 from quantd._torch.units.unit_names import Unit
 
 
@@ -70,7 +70,7 @@ class BlockFitter:
     def _guarded(self) -> Fitted:
         ranks, recording = self._means.ranks, self._means.recording
         output_grams, unhelpful = self._output_grams()
-        batches, masks = recording.batches(self._block), recording.masks
+        batches, masks = recording.batches(self._block, only_held_out=True), recording.masks
         judge = ranks.all_succeed(
             partial(Judge, self._floats.root, batches, masks, self._gradient_of, bool(output_grams))
         )
@@ -106,10 +106,7 @@ class BlockFitter:
         """The baseline needs no Gram matrices, and all the batches only for static scales."""
         recording, fitter = self._means.recording, self._means.fitter
         sees_all = not is_baseline or self._means.plan.has_static_scales
-
-        def batches() -> Iterator[Batch]:
-            return (x for x in recording.batches(self._block) if sees_all or x.held_out)
-
+        batches = partial(recording.batches, self._block, only_held_out=not sees_all)
         corrects = stages.aims_beyond_layer and fitter.corrects
         weights = self._token_weights if stages.aims_beyond_layer else TokenWeights()
         return Twin(

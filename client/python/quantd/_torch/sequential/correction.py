@@ -36,6 +36,7 @@ _DAMPING = 0.1
 _MAX_RAISES = 6
 # Of a block's output, in norm: what rounding in 16 bits may leave unexplained.
 _RESIDUAL_TOLERANCE = 0.02
+_SAMPLED_TOKENS = 512  # Enough to tell which layers add to it.
 
 
 def residual_writers(
@@ -46,15 +47,22 @@ def residual_writers(
     if not names or not isinstance(result, torch.Tensor) or result.shape != hidden.shape:
         return []
     # Regresses the block's change on the outputs: one that is added has a coefficient of 1.
-    # Under a device_map, these may be on several devices.
-    terms = torch.stack([outputs[name].cpu().flatten().double() for name in names], 1)
-    result = result.cpu().double()
-    change = (result - hidden.cpu().double()).flatten()
+    terms = torch.stack([_sample_of(outputs[name]) for name in names], 1)
+    result = _sample_of(result)
+    change = result - _sample_of(hidden)
     used = torch.linalg.lstsq(terms, change[:, None]).solution[:, 0] > 0.5
     unexplained = change - terms[:, used].sum(1)
     if not unexplained.norm() <= _RESIDUAL_TOLERANCE * result.norm():
         return []
     return [name for name, is_used in zip(names, used, strict=True) if is_used]
+
+
+def _sample_of(states: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced tokens, on the CPU: under a device_map, states may be on several devices."""
+    rows = states.reshape(-1, states.shape[-1])
+    step = max(1, len(rows) // _SAMPLED_TOKENS)
+    # Not from the first: a sequence's first token can be so large as to hide the rest.
+    return rows[step - 1 :: step].cpu().flatten().double()
 
 
 @dataclass

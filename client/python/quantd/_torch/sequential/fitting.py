@@ -19,6 +19,7 @@ from quantd._service import Service, matched_layers
 from quantd._tensors import LazyTensor, Tensor
 from quantd._torch.model.devices import release_idle_memory
 from quantd._torch.sequential.correction import Correction, ridge_factor
+from quantd._torch.sequential.findings import Findings
 from quantd._torch.sequential.guard import Stages, note_of_dropped
 from quantd._torch.sequential.observation import Observation
 from quantd._torch.sequential.plan import Plan
@@ -33,14 +34,8 @@ OutputGrams = dict[str, npt.NDArray[Any]]
 
 
 @dataclass
-class Fitted:
+class Fitted(Findings):
     artifact: Artifact = field(default_factory=lambda: Artifact({}, []))
-    reports: list[dict[str, Any]] = field(default_factory=list)
-    # As in `Progress`.
-    unseen: list[str] = field(default_factory=list)
-    unmasked: list[str] = field(default_factory=list)
-    diverged: list[str] = field(default_factory=list)
-    refitted: list[str] = field(default_factory=list)
 
     def drop(self, layers: Collection[str] | None, stages: str) -> None:
         """Notes that the guard has dropped them, for those layers or with None for all."""
@@ -51,11 +46,7 @@ class Fitted:
     def add(self, other: Fitted) -> None:
         self.artifact.tensors.update(other.artifact.tensors)
         self.artifact.encodings.extend(other.artifact.encodings)
-        self.reports += other.reports
-        self.unseen += other.unseen
-        self.unmasked += other.unmasked
-        self.diverged += other.diverged
-        self.refitted += other.refitted
+        self.add_findings(other)
 
 
 class Fitter:
@@ -161,7 +152,7 @@ class Fitter:
             if name + _GRAM in grams and "no Gram matrix" in str(layer["fallbacks"]):
                 raise StateError("the server takes no Gram matrices with a call; upgrade it")
             layer["rows_observed"] = str(rows.get(name) or layer["rows_observed"])
-        fitted = Fitted(artifact, report.data["layers"])
+        fitted = Fitted(artifact, reports=report.data["layers"])
         fitted.drop([name for name, each in corrected.items() if each is None], "the correction")
         return fitted
 

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from quantd._torch.model.batches import Arguments
+from quantd._torch.model.devices import release_idle_memory
 from quantd._torch.model.layout import Layout
 from quantd._torch.sequential.held_out import held_out_shares
 from quantd._torch.sequential.plan import Plan
@@ -72,10 +75,24 @@ def needs_of(source: Source, plan: Plan, batches: Sequence[Arguments], corrects:
         host += int(plan.report["totals"]["bytes_after"])
     else:
         host += sum(sizes.values()) - sum(sizes[name] for names in survey.layers for name in names)
-    place = source.device or next(layout.root.parameters()).device
-    if place.type == "cpu":
+    if _device_of(source).type == "cpu":
         return Needs(host + working, 0, disk)
     return Needs(host + 2 * largest_block + _gram_bytes(layout, plan), working, disk)
+
+
+def spare_gpu_bytes(source: Source, plan: Plan) -> int:
+    """What is free where the blocks run, beyond twice the forecast. 0 unless that is one GPU."""
+    device = _device_of(source)
+    devices = {source.device or each.device for each in source.layout.root.parameters()}
+    if device.type != "cuda" or len(devices) > 1:
+        return 0
+    release_idle_memory()
+    needed = int(plan.report["forecast"]["device_memory_bytes"])
+    return max(0, int(torch.cuda.mem_get_info(device)[0]) - 2 * needed)
+
+
+def _device_of(source: Source) -> torch.device:
+    return source.device or next(source.layout.root.parameters()).device
 
 
 def layer_bytes(layout: Layout) -> dict[str, int]:

@@ -105,9 +105,8 @@ class Gradients:
             if output.requires_grad:
                 output.register_hook(partial(add, name, batch))
 
-        for batch in self._recording.batches(block):
-            if (block, batch.number) not in self:
-                continue
+        for number in (n for n in self._recording.held_out if (block, n) in self):
+            batch = self._recording.batch(block, number)
             with ExitStack() as hooks, masks.within(batch.call.scope):
                 for name, slot in layers.items():
                     hooks.enter_context(

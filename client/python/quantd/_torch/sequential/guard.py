@@ -79,7 +79,7 @@ class Judge:
         but lie where they cost less.
         """
         self._masks = masks
-        self._batches = [batch for batch in batches if batch.held_out]
+        self._batches = list(batches)
         self._wanted = [self._rows(x, x.call.run(floats, x.floats)) for x in self._batches]
         self._gradient_of, self._by_direction = gradient_of, by_direction
         self.rows = sum(map(len, self._wanted))

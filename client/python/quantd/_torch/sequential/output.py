@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from quantd import _native
 from quantd._errors import InvalidInputError, warn
@@ -15,29 +14,21 @@ from quantd._options import Options
 from quantd._report import Artifact
 from quantd._service import Service, native_model
 from quantd._tensors import LazyTensor
+from quantd._torch.sequential.findings import Findings
 from quantd._torch.sequential.plan import Plan
 
 
 @dataclass
-class Progress:
+class Progress(Findings):
     """The first stage is the layers in no block, and each block is another."""
 
     plan: Plan | None = None
     stages: int = 0
-    reports: list[dict[str, Any]] = field(default_factory=list)
-    unseen: list[str] = field(default_factory=list)
-    unmasked: list[str] = field(default_factory=list)
-    diverged: list[str] = field(default_factory=list)
-    refitted: list[str] = field(default_factory=list)  # Blocks that the guard sent back.
     no_gradients: str = ""  # Why a recipe that wants the model's has gone without.
 
     def add(self, later: Progress) -> None:
         self.plan, self.stages = self.plan or later.plan, later.stages
-        self.reports += later.reports
-        self.unseen += later.unseen
-        self.unmasked += later.unmasked
-        self.diverged += later.diverged
-        self.refitted += later.refitted
+        self.add_findings(later)
         self.no_gradients = self.no_gradients or later.no_gradients
 
 

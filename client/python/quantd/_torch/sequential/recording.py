@@ -49,6 +49,10 @@ class Recording:
         # and those from the block before. The earlier ones stay until the new are accounted for.
         self._states: Spill | None = None
         self._earlier: Spill | None = None
+        # A block reads its states for each step. That many bytes of them may stay on its device.
+        self.room = 0
+        self._at_hand: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._bytes_at_hand = 0
 
     def record(
         self, batches: Mapping[int, Arguments], first: int, end_pass: Callable[[], None]
@@ -88,16 +92,28 @@ class Recording:
     def saved_spill(self, name: str) -> Spill:
         return Spill.saved_at(self._path(name))
 
-    def batches(self, block: int) -> Iterator[Batch]:
+    def batches(self, block: int, only_held_out: bool = False) -> Iterator[Batch]:
+        numbers = (n for n in self._calls[block] if self.held_out[n] or not only_held_out)
+        return (self.batch(block, number) for number in numbers)
+
+    def batch(self, block: int, number: int) -> Batch:
+        if (states := self._at_hand.get(number)) is None:
+            states = self._read_states(block, number)
+            if (size := sum(each.nbytes for each in states)) <= self.room - self._bytes_at_hand:
+                self._at_hand[number] = states
+                self._bytes_at_hand += size
+        call = self._calls[block][number].to(self._source.device)
+        return Batch(number, call, *states, self.held_out[number])
+
+    def _read_states(self, block: int, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The float model's and the quantized one's."""
         device, states = self._source.device, self._states
-        for number, call in self._calls[block].items():
-            if states is None or f"{block} {number}" in self._inputs:
-                floats = quantized = self._inputs.get(f"{block} {number}", device)
-            else:
-                floats = quantized = states.get(f"quantized {number}", device)
-                if f"float {number}" in states:
-                    floats = states.get(f"float {number}", device)
-            yield Batch(number, call.to(device), floats, quantized, self.held_out[number])
+        if states is None or f"{block} {number}" in self._inputs:
+            given = self._inputs.get(f"{block} {number}", device)
+            return given, given
+        quantized = states.get(f"quantized {number}", device)
+        has_floats = f"float {number}" in states
+        return states.get(f"float {number}", device) if has_floats else quantized, quantized
 
     def advance(self, block: int, outputs: Iterable[tuple[Any, Any]]) -> None:
         """Keeps a block's outputs as the next one's states. They are computed only if needed."""
@@ -114,6 +130,7 @@ class Recording:
                 states.save()
         self._earlier, self._states = self._states, states
         self._calls[block] = {}
+        self._at_hand, self._bytes_at_hand = {}, 0
 
     def forget_earlier(self) -> None:
         """Once the output has recorded the block as finished."""

@@ -40,7 +40,7 @@ from quantd._torch.model.precision import quick_products
 from quantd._torch.sequential import results
 from quantd._torch.sequential.block_fitter import BlockFitter, Means
 from quantd._torch.sequential.fitting import Fitted, Fitter
-from quantd._torch.sequential.forecast import layer_bytes, needs_of
+from quantd._torch.sequential.forecast import layer_bytes, needs_of, spare_gpu_bytes
 from quantd._torch.sequential.gradients import Gradients
 from quantd._torch.sequential.guard import Stages
 from quantd._torch.sequential.held_out import held_out_shares
@@ -226,6 +226,7 @@ class _Run:
         means = Means(
             self._source, ranks, plan, fitter, recording, gradients, bool(self._kv_scales)
         )
+        recording.room = spare_gpu_bytes(self._source, plan) // 2
         wanted = self._options.progress if ranks.rank == 0 else False
         with progress_bar("quantizing blocks", wanted) as bar:
             tell = bar or (lambda done, total: None)
@@ -282,11 +283,7 @@ class _Run:
         self._on_output(lambda output: output.write(fitted.artifact))
         if self._kept is not None:
             self._kept.add(fitted)
-        self._stage.reports += fitted.reports
-        self._stage.unseen += fitted.unseen
-        self._stage.unmasked += fitted.unmasked
-        self._stage.diverged += fitted.diverged
-        self._stage.refitted += fitted.refitted
+        self._stage.add_findings(fitted)
 
     def _end_stage(self, stages: int) -> None:
         stage, self._stage = replace(self._stage, stages=stages), Progress()

@@ -1,7 +1,8 @@
 """Compares quantd's checkpoints with llm-compressor's and AutoRound's, and with the float model.
 
 The first half of the text calibrates, and the second evaluates. Both tools get the same tokens
-and group size, and transformers loads both tools' checkpoints.
+and group size, and transformers loads both tools' checkpoints. The model is a decoder, or an
+encoder that fills in masked tokens.
 """
 
 import argparse
@@ -14,7 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from job import is_encoder, load
+from masked import MaskedScorer, masked
+from transformers import AutoTokenizer
 
 import quantd
 
@@ -66,7 +69,7 @@ def converted(model, dtype, folder):
     """The name or path of the model in that type."""
     if dtype is None:
         return str(Path(model).resolve()) if Path(model).is_dir() else model
-    AutoModelForCausalLM.from_pretrained(model, dtype=dtype).save_pretrained(folder)
+    load(model, dtype).save_pretrained(folder)
     AutoTokenizer.from_pretrained(model).save_pretrained(folder)
     return str(folder)
 
@@ -80,7 +83,11 @@ def weight_bytes(folder):
     return total
 
 
-def measure(run, pythons, folder, evaluator):
+def decoder_scorer(evaluator):
+    return lambda folder: evaluator.evaluate(folder).as_json()
+
+
+def measure(run, pythons, folder, score):
     """The figures of "TOOL SCHEME", or None if it failed."""
     tool, scheme = run.split()
     output = Path(folder, f"{tool}-{scheme}")
@@ -91,7 +98,7 @@ def measure(run, pythons, folder, evaluator):
         print(f"{run} failed: {error}\n{getattr(error, 'stderr', '')[-2000:]}", file=sys.stderr)
         return None
     cost = json.loads(Path(f"{output}.json").read_text())
-    return cost | evaluator.evaluate(output).as_json() | {"weight_bytes": weight_bytes(output)}
+    return cost | score(output) | {"weight_bytes": weight_bytes(output)}
 
 
 def is_met(goal, results):
@@ -126,8 +133,8 @@ def main():
     held_out = windows(tokenizer, text[len(text) // 2 :], arguments.evaluation_windows)
     print(f"{arguments.model}: windows of {WINDOW} tokens, ", end="")
     print(f"{len(calibration)} to calibrate and {len(held_out)} to evaluate")
-    print(f"{'':24}{'perplexity':>11}{'KL':>10}{'+-':>9}{'seconds':>9}{'peak MB':>9}", end="")
-    print(f"{'size MB':>9}")
+    print(f"{'':24}{'perplexity':>11}{'KL':>10}{'+-':>9}{'seconds':>9}{'CPU s':>9}", end="")
+    print(f"{'peak MB':>9}{'size MB':>9}")
     goals = [goal for goal in GOALS if goal.topic in arguments.only]
     pythons = {"ours": sys.executable, "peer": arguments.peer_python}
     pythons["autoround"] = arguments.peer_python
@@ -135,7 +142,11 @@ def main():
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         model = converted(arguments.model, arguments.dtype, Path(folder, "float"))
-        evaluator = stack.enter_context(quantd.Evaluator(model, tokens=held_out))
+        if is_encoder(model):
+            calibration, _ = masked(calibration, tokenizer)
+            score = MaskedScorer(model, held_out, tokenizer)
+        else:
+            score = decoder_scorer(stack.enter_context(quantd.Evaluator(model, tokens=held_out)))
         job = {
             "model": model,
             "group_size": arguments.group_size,
@@ -144,10 +155,11 @@ def main():
         }
         Path(folder, "job.json").write_text(json.dumps(job))
         for run in dict.fromkeys(run for goal in goals for run in (goal.ours, *goal.rivals)):
-            if result := results.setdefault(run, measure(run, pythons, folder, evaluator)):
+            if result := results.setdefault(run, measure(run, pythons, folder, score)):
                 print(
                     f"{run:24}{result['perplexity']:11.3f}{result['kl']:10.5f}"
                     f"{result['kl_standard_error'] or 0:9.5f}{result['seconds']:9.1f}"
+                    f"{result['cpu_seconds']:9.1f}"
                     f"{result['peak_bytes'] / 1e6:9.0f}{result['weight_bytes'] / 1e6:9.2f}",
                     flush=True,
                 )

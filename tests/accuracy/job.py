@@ -5,7 +5,25 @@ import sys
 import time
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+
+def is_encoder(model):
+    return any(
+        name.endswith("MaskedLM") for name in AutoConfig.from_pretrained(model).architectures
+    )
+
+
+def load(model, dtype="auto"):
+    kind = AutoModelForMaskedLM if is_encoder(model) else AutoModelForCausalLM
+    return kind.from_pretrained(model, dtype=dtype).eval()
+
+
+def head_of(model):
+    """The linear layers that are in no block. Every tool leaves them in float."""
+    linear = (name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear))
+    return [name for name in linear if not any(map(str.isdigit, name.split(".")))]
 
 
 def work(quantize):
@@ -15,11 +33,10 @@ def work(quantize):
     """
     job_file, name, output = sys.argv[1:]
     job = json.loads(Path(job_file).read_text())
-    started = time.monotonic()
-    quantize(
-        AutoModelForCausalLM.from_pretrained(job["model"], dtype="auto").eval(), name, job, output
-    )
-    seconds = time.monotonic() - started
+    started, cpu_started = time.monotonic(), time.process_time()
+    quantize(load(job["model"]), name, job, output)
+    seconds, cpu_seconds = time.monotonic() - started, time.process_time() - cpu_started
     # getrusage would count the memory of the process that started this one.
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    Path(f"{output}.json").write_text(json.dumps({"seconds": seconds, "peak_bytes": peak}))
+    cost = {"seconds": seconds, "cpu_seconds": cpu_seconds, "peak_bytes": peak}
+    Path(f"{output}.json").write_text(json.dumps(cost))

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import torch
-from job import work
+from job import head_of, work
 
 import quantd
 
@@ -20,6 +20,7 @@ def quantize(model, name, job, output):
     batches = [torch.tensor([ids]) for ids in job["calibration"]]
     preset, _, stage = name.partition("-")
     options = {"group_size": job["group_size"]} if preset in ("w4a16", "w3a16") else {}
+    options["ignore"] = head_of(model)
     if name.endswith("-best"):
         client.quantize_sequentially(model, batches, name, output, **options)
         return

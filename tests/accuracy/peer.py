@@ -3,7 +3,7 @@
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 from datasets import Dataset
-from job import work
+from job import head_of, work
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -26,7 +26,7 @@ def quantize(model, name, job, output):
     if preset in ("w4a16", "w3a16"):
         scheme.weights.group_size, scheme.weights.num_bits = job["group_size"], int(preset[1])
     rounding = GPTQModifier if stage == "gptq" else QuantizationModifier
-    recipe = [rounding(config_groups={"group_0": scheme}, ignore=["lm_head"])]
+    recipe = [rounding(config_groups={"group_0": scheme}, ignore=head_of(model))]
     if preset == "w8a8":
         recipe.insert(0, SmoothQuantModifier(smoothing_strength=ALPHA))
     if stage == "awq":

@@ -113,6 +113,8 @@ Preset BestOf(Preset preset) {
   rule.mutable_method()->mutable_per_block()->set_scale_fit(v1::PerBlock::SCALE_FIT_SEARCH);
   rule.mutable_rounding()->mutable_gptq()->set_across_rows(true);
   rule.set_guard(true);
+  // FP4's scales are too coarse for that.
+  rule.set_train_scales(rule.method().per_block().format() != v1::NUMBER_FORMAT_FP4_E2M1);
   return {
       preset.name + "-best",
       absl::StrCat("As ", preset.name, ", with AWQ, searched scales and GPTQ for the model's loss"),

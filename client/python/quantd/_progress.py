@@ -8,7 +8,9 @@ Progress = Callable[[int, int], None]  # Told of the bytes done, and of their to
 
 
 @contextmanager
-def progress_bar(label: str, wanted: bool | Progress | None) -> Iterator[Progress | None]:
+def progress_bar(
+    label: str, wanted: bool | Progress | None, unit: str = "B"
+) -> Iterator[Progress | None]:
     """By default there is a bar only on a terminal."""
     if callable(wanted):
         yield wanted
@@ -19,7 +21,7 @@ def progress_bar(label: str, wanted: bool | Progress | None) -> Iterator[Progres
     # Only now, since in a notebook without ipywidgets the import gives a warning.
     from tqdm.auto import tqdm
 
-    with tqdm(desc=label, unit="B", unit_scale=True, unit_divisor=1024, leave=False) as bar:
+    with tqdm(desc=label, unit=unit, unit_scale=unit == "B", unit_divisor=1024, leave=False) as bar:
 
         def draw(done: int, total: int) -> None:
             if total != bar.total:

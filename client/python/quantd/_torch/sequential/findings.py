@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -14,6 +15,12 @@ class Findings:
     unmasked: list[str] = field(default_factory=list)
     diverged: list[str] = field(default_factory=list)
     refitted: list[str] = field(default_factory=list)  # Blocks that the guard sent back.
+
+    def note_fallback(self, layers: Collection[str] | None, note: str) -> None:
+        """For those layers, or with None for all."""
+        for report in self.reports:
+            if layers is None or report["name"] in layers:
+                report["fallbacks"] = [*report["fallbacks"], note]
 
     def add_findings(self, other: Findings) -> None:
         for each in fields(Findings):

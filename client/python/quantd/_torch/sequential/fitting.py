@@ -39,9 +39,7 @@ class Fitted(Findings):
 
     def drop(self, layers: Collection[str] | None, stages: str) -> None:
         """Notes that the guard has dropped them, for those layers or with None for all."""
-        for report in self.reports:
-            if layers is None or report["name"] in layers:
-                report["fallbacks"] = [*report["fallbacks"], note_of_dropped(stages)]
+        self.note_fallback(layers, note_of_dropped(stages))
 
     def add(self, other: Fitted) -> None:
         self.artifact.tensors.update(other.artifact.tensors)

@@ -20,6 +20,9 @@ from quantd._torch.sequential.survey import elements_of
 from quantd._torch.sequential.sweep import sampled_batches
 from quantd._torch.units.unit_names import Unit
 
+# A fixed size, so that a result does not depend on the memory that happens to be free.
+_MOST_TRAINED_ON_CPU = 1 << 30
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -75,9 +78,44 @@ def needs_of(source: Source, plan: Plan, batches: Sequence[Arguments], corrects:
         host += int(plan.report["totals"]["bytes_after"])
     else:
         host += sum(sizes.values()) - sum(sizes[name] for names in survey.layers for name in names)
+    if plan.trains_scales:
+        working = max(working, _training_bytes(source, plan, batches))
+        disk += int(plan.report["totals"]["bytes_after"])
     if _device_of(source).type == "cpu":
         return Needs(host + working, 0, disk)
-    return Needs(host + 2 * largest_block + _gram_bytes(layout, plan), working, disk)
+    returned = sum(sizes.values()) if plan.trains_scales else 2 * largest_block
+    return Needs(host + returned + _gram_bytes(layout, plan), working, disk)
+
+
+def why_scales_stay(source: Source, plan: Plan, batches: Sequence[Arguments]) -> str:
+    """Why they cannot be trained, which takes the whole model at once. Empty if they can."""
+    device = _device_of(source)
+    if device.type != "cuda":
+        size = sum(layer_bytes(source.layout).values())
+        too_large = f"on the CPU that is for models of up to 1 GiB, and this has {size / 2**30:.1f}"
+        return too_large if size > _MOST_TRAINED_ON_CPU else ""
+    release_idle_memory()
+    needed, free = _training_bytes(source, plan, batches), torch.cuda.mem_get_info(device)[0]
+    too_large = f"that needs {needed / 2**30:.1f} GiB on the GPU, which has {free / 2**30:.1f} free"
+    return too_large if needed > free * 0.8 else ""
+
+
+def _training_bytes(source: Source, plan: Plan, batches: Sequence[Arguments]) -> int:
+    layout, survey = source.layout, plan.survey
+    sizes = layer_bytes(layout)
+    state = int(survey.state_bytes * max(map(elements_of, batches)))
+    element_bytes: int = next(layout.root.parameters()).element_size()
+    tokens = state // (element_bytes * survey.state_width)
+    # The quantized copy, its values as the server returns them, and any copy of the float model.
+    copies = 1 + (_device_of(source).type == "cpu") + (source.device is not None)
+    widest = max((n for _, n, _ in _shapes(layout, set(layout.layers))), default=0)
+    blocks = (_shapes(layout, set(names)) for names in survey.layers)
+    # A block's weights in F32 with their gradients, and its activations.
+    block = max(
+        (sum(12 * k * n + 8 * tokens * (k + n) for k, n, _ in x) for x in blocks), default=0
+    )
+    logits = 4 * element_bytes * tokens * widest
+    return copies * sum(sizes.values()) + len(survey.blocks) * state + block + logits
 
 
 def spare_gpu_bytes(source: Source, plan: Plan) -> int:

@@ -32,6 +32,7 @@ class Plan:
     units: list[list[Unit]]
     recipe: dict[str, Any]  # With the formats that were chosen for `target_bits`.
     report: dict[str, Any]  # Of a dry run.
+    untrained: str = ""  # Why scales that the recipe would train cannot be.
 
     @classmethod
     def of_json(cls, fields: Mapping[str, Any]) -> Plan:
@@ -45,6 +46,10 @@ class Plan:
     def needs_gradients(self) -> bool:
         roundings = (rule.get("rounding", {}) for rule in self.recipe["rules"])
         return any(rounding.get("gptq", {}).get("across_rows") for rounding in roundings)
+
+    @property
+    def trains_scales(self) -> bool:
+        return not self.untrained and any(rule.get("train_scales") for rule in self.recipe["rules"])
 
     @property
     def has_static_scales(self) -> bool:

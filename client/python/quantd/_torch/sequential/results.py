@@ -46,6 +46,8 @@ def report_of(plan: Plan, progress: Progress) -> Report:
         )
     if progress.no_gradients:
         notes.append(f"errors were not passed across rows, as {progress.no_gradients}")
+    if plan.untrained:
+        notes.append(f"scales were not trained, as {plan.untrained}")
     if progress.refitted:
         notes.append(
             f"held-out data did not show {listed(progress.refitted)} to gain from every stage, so "

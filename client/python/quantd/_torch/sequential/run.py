@@ -10,6 +10,7 @@ and only one block's weights and one step's Gram matrices need be in memory at a
 3. If the recipe passes errors across rows, a `sweep` forward and back finds the gradients.
 4. Each block is a stage, and is quantized in steps. Its results are written, its outputs become the
    next block's hidden states, and only then is the stage recorded as finished.
+5. If the recipe says so, rank 0 trains the scales of the whole result, and writes them again.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from quantd._errors import InvalidInputError, StateError
 from quantd._files import PathLike
 from quantd._options import Options
 from quantd._progress import progress_bar
-from quantd._report import MIN_SQNR, Emulator, Report
+from quantd._report import MIN_SQNR, Artifact, Emulator, Report
 from quantd._service import Service
 from quantd._tensors import LazyTensor
 from quantd._torch.checkpoint.comparison import compare
@@ -40,7 +41,12 @@ from quantd._torch.model.precision import quick_products
 from quantd._torch.sequential import results
 from quantd._torch.sequential.block_fitter import BlockFitter, Means
 from quantd._torch.sequential.fitting import Fitted, Fitter
-from quantd._torch.sequential.forecast import layer_bytes, needs_of, spare_gpu_bytes
+from quantd._torch.sequential.forecast import (
+    layer_bytes,
+    needs_of,
+    spare_gpu_bytes,
+    why_scales_stay,
+)
 from quantd._torch.sequential.gradients import Gradients
 from quantd._torch.sequential.guard import Stages
 from quantd._torch.sequential.held_out import held_out_shares
@@ -53,6 +59,7 @@ from quantd._torch.sequential.recording import Recording
 from quantd._torch.sequential.source import Source, digest_of, opened
 from quantd._torch.sequential.steps import consumers_of
 from quantd._torch.sequential.sweep import gradients_of
+from quantd._torch.sequential.trained_scales import ScaleTrainer, Trained
 
 
 @dataclass(frozen=True)
@@ -144,6 +151,8 @@ class _Run:
             recording = Recording(self._source, plan.survey, own, folder, name, durable)
             with closing(recording):
                 self._quantize(plan, recording)
+            if plan.trains_scales:
+                self._train_scales(plan, [share * plan.is_guarded for share in shares])
             report = results.report_of(plan, self._progress)
             self._on_output(PartialOutput.commit)
         if self._kept is None:
@@ -201,6 +210,8 @@ class _Run:
             plan = progress.plan or make_plan(
                 service, self._source, tensors, self._batches, options
             )
+            if progress.plan is None and plan.trains_scales:
+                plan = replace(plan, untrained=why_scales_stay(self._source, plan, self._batches))
             needs = needs_of(self._source, plan, self._batches, self._settings.correction > 0)
             if output is not None:
                 output.begin(service, tensors, plan, needs.disk)
@@ -274,6 +285,29 @@ class _Run:
         for fitted in BlockFitter(means, block, feeds_next).fit():
             self._accept(fitted)
 
+    def _train_scales(self, plan: Plan, held_out: Sequence[float]) -> None:
+        """It is no stage of its own: a resumed run starts again from the scales that were kept."""
+
+        def train() -> Trained:
+            output, wanted = self._output, self._options.progress
+            whole = (
+                (self._kept or Fitted()).artifact if output is None else output.kept(self._progress)
+            )
+            dequantize = partial(
+                self._service.dequantize, progress=False, timeout=self._options.timeout
+            )
+            trainer = ScaleTrainer(self._source, plan.survey.blocks, self._batches, held_out)
+            with progress_bar("training scales", not callable(wanted) and wanted, "step") as bar:
+                return trainer.train(whole, dequantize, bar or (lambda done, total: None))
+
+        trained = self._ranks.first(train)
+        scales = Artifact(trained.scales, [])
+        self._on_output(lambda output: output.write(scales))
+        if self._kept is not None:
+            self._kept.add(Fitted(scales))
+        if trained.shortcoming:
+            self._progress.note_fallback(trained.layers, trained.shortcoming)
+
     def _accept(self, fitted: Fitted) -> None:
         try:
             results.finished({"layers": fitted.reports}, self._options.min_sqnr)
@@ -281,6 +315,9 @@ class _Run:
             self._on_output(lambda output: output.close(keep=False))
             raise
         self._on_output(lambda output: output.write(fitted.artifact))
+        if self._progress.plan is not None and self._progress.plan.trains_scales:
+            self._on_output(lambda output: output.keep(fitted.artifact))
+            self._stage.encodings += fitted.artifact.encodings
         if self._kept is not None:
             self._kept.add(fitted)
         self._stage.add_findings(fitted)

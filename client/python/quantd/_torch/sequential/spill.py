@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ class Spill:
     """
 
     def __init__(self, path: Path, allowance: int) -> None:
-        self._path = path
+        self.path = path
         self._index_path = path.with_suffix(".json")
         self._allowance = allowance
         self._held: dict[str, torch.Tensor] = {}
@@ -47,6 +49,9 @@ class Spill:
     def __contains__(self, key: str) -> bool:
         return key in self._held or key in self._index
 
+    def __iter__(self) -> Iterator[str]:
+        return chain(self._held, self._index)
+
     def __setitem__(self, key: str, tensor: torch.Tensor) -> None:
         """Keeps a dense copy."""
         if tensor.nbytes <= self._allowance:
@@ -61,7 +66,7 @@ class Spill:
             "offset": self._end,
             "bytes": plain.data.size,
         }
-        with self._path.open("r+b" if self._end else "wb") as file:
+        with self.path.open("r+b" if self._end else "wb") as file:
             file.seek(self._end)
             file.write(plain.data.data)
         self._end += -(-plain.data.size // _ALIGNMENT) * _ALIGNMENT
@@ -71,17 +76,17 @@ class Spill:
         if key in self._held:
             return self._held[key].to(device)
         entry = self._index[key]
-        data = np.memmap(self._path, np.uint8, "c", entry["offset"], (entry["bytes"],))
+        data = np.memmap(self.path, np.uint8, "c", entry["offset"], (entry["bytes"],))
         return Tensor(entry["dtype"], entry["shape"], data).torch().to(device or entry["device"])
 
     def save(self) -> None:
         """For `saved_at`, which finds only what is beyond the allowance."""
         self._index_path.write_text(json.dumps(self._index))
-        for path in (self._index_path, *([self._path] if self._end else [])):
+        for path in (self._index_path, *([self.path] if self._end else [])):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
 
     def delete(self) -> None:
         self._held.clear()
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
         self._index_path.unlink(missing_ok=True)

@@ -82,10 +82,9 @@ class _Sweep:
             for block in range(last, -1, -1):
                 self._back(block, inputs)
         except Exception as error:
-            if not _is_models_own(error):
+            if not is_models_own(error):
                 raise
-            reason = str(error).partition("\n")[0]
-            return f"the model's gradients cannot be taken ({type(error).__name__}: {reason})"
+            return why_no_gradients(error)
         finally:
             inputs.delete()
         return None
@@ -111,7 +110,7 @@ class _Sweep:
         try:
             gradient = find(last_output, self.survey.skipped, _generator(number))
         except Exception as error:  # It may read more of the blocks, such as their routers' logits.
-            if not self.survey.skipped or not _is_models_own(error):
+            if not self.survey.skipped or not is_models_own(error):
                 raise
             gradient = find(last_output, (), _generator(number))
         self.gradients.keep(len(modules) - 1, number, gradient)
@@ -145,9 +144,14 @@ def _generator(batch: int) -> torch.Generator:
     return torch.Generator().manual_seed(batch)
 
 
-def _is_models_own(error: Exception) -> bool:
+def is_models_own(error: Exception) -> bool:
     """To go on after any other would make the result depend on the machine."""
     return not (isinstance(error, StateError | OSError) or is_out_of_memory(error))
+
+
+def why_no_gradients(error: Exception) -> str:
+    reason = str(error).partition("\n")[0]
+    return f"the model's gradients cannot be taken ({type(error).__name__}: {reason})"
 
 
 def _gradient_at_last(

@@ -23,8 +23,6 @@ import torch
 
 from quantd._report import Artifact
 from quantd._tensors import Tensor
-from quantd._torch.emulate.emulate import quantize_inputs
-from quantd._torch.model.devices import copies_of
 from quantd._torch.model.layout import Layer, Layout
 from quantd._torch.model.padding import Masks
 from quantd._torch.observe.hooks import first_argument
@@ -32,6 +30,7 @@ from quantd._torch.sequential.blocks import Call, StopForwardError
 from quantd._torch.sequential.correction import Captured, Correction, residual_writers
 from quantd._torch.sequential.kv_scales import observed_kv_scales
 from quantd._torch.sequential.observation import Observation
+from quantd._torch.sequential.quantized_copy import QuantizedCopy
 from quantd._torch.sequential.ranks import Ranks
 from quantd._torch.sequential.token_weights import RowCounts, TokenWeights
 
@@ -76,8 +75,6 @@ def _capturing(
 
 
 class Twin:
-    """The copy shares each weight with the float block until that weight is quantized."""
-
     def __init__(
         self,
         block: Layout,
@@ -95,14 +92,10 @@ class Twin:
         self._batches = batches
         self._corrects = corrects
         self._float = block
-        names = {slot.layer for slot in (*block.slots.values(), *block.stacks.values())}
-        self._copy = block.part(block.root, names, copies_of(block.root))
+        self._quantized = QuantizedCopy(block)
+        self._copy = self._quantized.layout
         self.quantized = self._copy.root
         self._dense = [name for name in block.layers if name in dense]
-        self._owned: set[int] = (
-            set()
-        )  # The ids of the copy's tensors that have memory of their own.
-        self._undo = ExitStack()
         self._writers: list[str] | None = None
 
     def observe(self, names: Collection[str]) -> tuple[Observation, dict[str, Correction]]:
@@ -138,14 +131,7 @@ class Twin:
 
     def apply(self, artifact: Artifact, dequantized: Mapping[str, Tensor]) -> None:
         """Makes the copy emulate these quantized layers, as well as those of earlier steps."""
-        for name, slot in self._copy.with_whole_stacks(dequantized).items():
-            if name not in dequantized:
-                continue
-            if id(slot.whole) not in self._owned:
-                self._owned.add(id(slot.whole))
-                slot.whole.data = slot.whole.data.clone()
-            slot.of(slot.whole.data).copy_(dequantized[name].torch())
-        quantize_inputs(self._copy, artifact, self._undo)
+        self._quantized.apply(artifact, dequantized)
 
     def outputs(self, with_floats: bool) -> Iterator[tuple[Any, Any]]:
         """For each batch, the float block's and the copy's."""
@@ -165,8 +151,7 @@ class Twin:
         return scales
 
     def close(self) -> None:
-        """The copy and its quantizers refer to each other, which would keep it on the device."""
-        self._undo.close()
+        self._quantized.close()
 
     def _residual_writers(self) -> list[str]:
         if self._writers is None:

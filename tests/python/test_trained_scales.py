@@ -44,7 +44,7 @@ def test_they_lower_the_divergence_and_change_nothing_else(client, name, preset)
         model, DATA, recipe(preset, train_scales=True), **options
     )
     assert divergence(trained, model) < divergence(plain, model)
-    assert {each.rpartition(".")[2] for each in changed(trained, plain)} == {"weight_scale"}
+    assert {each.rpartition(".")[2] for each in changed(trained, plain)} == {"scales"}
     assert all(parameter.grad is None for parameter in model.parameters())
 
 

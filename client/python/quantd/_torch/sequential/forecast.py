@@ -115,7 +115,7 @@ def _training_bytes(source: Source, plan: Plan, batches: Sequence[Arguments]) ->
         (sum(12 * k * n + 8 * tokens * (k + n) for k, n, _ in x) for x in blocks), default=0
     )
     logits = 4 * element_bytes * tokens * widest
-    return copies * sum(sizes.values()) + len(survey.blocks) * state + block + logits
+    return int(copies * sum(sizes.values()) + len(survey.blocks) * state + block + logits)
 
 
 def spare_gpu_bytes(source: Source, plan: Plan) -> int:

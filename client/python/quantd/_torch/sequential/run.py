@@ -152,7 +152,7 @@ class _Run:
             with closing(recording):
                 self._quantize(plan, recording)
             if plan.trains_scales:
-                self._train_scales(plan, [share * plan.is_guarded for share in shares])
+                self._train_scales(plan)
             report = results.report_of(plan, self._progress)
             self._on_output(PartialOutput.commit)
         if self._kept is None:
@@ -285,7 +285,7 @@ class _Run:
         for fitted in BlockFitter(means, block, feeds_next).fit():
             self._accept(fitted)
 
-    def _train_scales(self, plan: Plan, held_out: Sequence[float]) -> None:
+    def _train_scales(self, plan: Plan) -> None:
         """It is no stage of its own: a resumed run starts again from the scales that were kept."""
 
         def train() -> Trained:
@@ -296,7 +296,7 @@ class _Run:
             dequantize = partial(
                 self._service.dequantize, progress=False, timeout=self._options.timeout
             )
-            trainer = ScaleTrainer(self._source, plan.survey.blocks, self._batches, held_out)
+            trainer = ScaleTrainer(self._source, plan.survey.blocks, self._batches, plan.is_guarded)
             with progress_bar("training scales", not callable(wanted) and wanted, "step") as bar:
                 return trainer.train(whole, dequantize, bar or (lambda done, total: None))
 

@@ -27,7 +27,7 @@ from quantd._torch.model.precision import quick_products
 from quantd._torch.model.wrappers import replace_forward
 from quantd._torch.sequential.fisher import divergence_of, output_rows
 from quantd._torch.sequential.guard import FEWEST_ROWS, note_of_dropped
-from quantd._torch.sequential.held_out import split_rows
+from quantd._torch.sequential.held_out import held_out_shares, split_rows
 from quantd._torch.sequential.quantized_copy import QuantizedCopy, copy_of
 from quantd._torch.sequential.source import Source
 from quantd._torch.sequential.sweep import is_models_own, why_no_gradients
@@ -92,11 +92,12 @@ class ScaleTrainer:
         source: Source,
         blocks: Sequence[str],
         batches: Sequence[Arguments],
-        held_out: Sequence[float],
+        is_guarded: bool,
     ) -> None:
-        """`held_out` has the `held_out_shares`. If all are 0, the result is not judged."""
         self._source = source
         self._blocks = blocks
+        self._is_guarded = is_guarded
+        held_out = (share * is_guarded for share in held_out_shares(batches))
         self._batches = list(zip(batches, held_out, strict=True))
 
     def train(self, artifact: Artifact, dequantize: Dequantize, progress: Progress) -> Trained:
@@ -139,9 +140,8 @@ class ScaleTrainer:
             sums = [(total, len(rows)) for total, rows, _ in losses]
             return sum(total for total, _ in sums), sum(count for _, count in sums)
 
-        is_judged = any(share for _, share in self._batches)
         to_beat, rows_to_judge = judged()
-        if is_judged and rows_to_judge < FEWEST_ROWS:
+        if self._is_guarded and rows_to_judge < FEWEST_ROWS:
             return False
         fitted = [each for each in self._batches if each[1] < 1]
         count = min(len(fitted), _MOST_STEPS)
@@ -158,7 +158,7 @@ class ScaleTrainer:
                     each.change.grad.nan_to_num_(0, 0, 0)
             optimizer.step()
         progress(count, count)
-        return not is_judged or judged()[0] < to_beat
+        return not self._is_guarded or judged()[0] < to_beat
 
     def _loss(
         self,

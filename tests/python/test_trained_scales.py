@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import threading
 
 import pytest
 import torch
@@ -74,3 +75,36 @@ def test_a_model_that_is_too_large_goes_without_and_is_told(client, monkeypatch)
     with pytest.warns(UserWarning, match="scales were not trained, as on the CPU"):
         report = client.quantize_sequentially(model, DATA, wanted)
     assert not changed(report, client.quantize_sequentially(model, DATA, "w4a16"))
+
+
+def with_and_without(client, model, wanted=None, data=DATA[:4]):
+    rules = (wanted or recipe("w4a16"))["rules"]
+    recipes = ({"rules": [x | {"train_scales": trains} for x in rules]} for trains in (True, False))
+    return [client.quantize_sequentially(model, data, each, correction=0) for each in recipes]
+
+
+def test_a_wrapped_forward_is_not_what_is_trained(client):
+    model = tiny("llama")
+    model.forward = torch.autocast("cpu", enabled=False)(model.forward)
+    assert changed(*with_and_without(client, model))
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_model_that_cannot_be_copied_keeps_its_result(client):
+    model = tiny("llama")
+    model.lock = threading.Lock()
+    trained, plain = with_and_without(client, model)
+    assert not changed(trained, plain)
+    assert all("cannot pickle" in str(layer["fallbacks"]) for layer in trained.layers.values())
+
+
+def test_what_layers_share_is_left_alone(client):
+    model = tiny("llama")
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight = mlp.gate_proj.weight
+    one_scale = {"per_block": {"format": "fp8_e4m3", "block_shape": [-1, -1]}}
+    wanted = {"rules": [{"match": ".*self_attn.*", "method": one_scale}, *recipe("w4a16")["rules"]]}
+    assert changed(*with_and_without(client, model, wanted)) == {
+        f"model.layers.{name}_proj.scales"
+        for name in ("0.mlp.down", "1.mlp.down", "1.mlp.gate", "1.mlp.up")
+    }

@@ -128,6 +128,10 @@ def test_a_sentence_transformer_loads_again(client, tmp_path, way):
     loaded = SentenceTransformer(str(tmp_path / "out"), device="cpu")
     assert 20 < decibels(loaded.encode(texts, convert_to_tensor=True), want) < 80
     assert "2.linear" in client.quantize(model, "int8").layers
+    if way == "module":  # The last stage copies the encoder, and not the modules beside it.
+        data = list(torch.randint(5, 11, (24, 2, 16), generator=torch.Generator().manual_seed(0)))
+        report = client.quantize_sequentially(model, data, "w4a16-best")
+        assert "cannot be taken" not in str([x["fallbacks"] for x in report.layers.values()])
 
 
 @pytest.mark.parametrize(

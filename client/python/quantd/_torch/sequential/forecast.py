@@ -95,7 +95,8 @@ def why_scales_stay(source: Source, plan: Plan, batches: Sequence[Arguments]) ->
         too_large = f"on the CPU that is for models of up to 1 GiB, and this has {size / 2**30:.1f}"
         return too_large if size > _MOST_TRAINED_ON_CPU else ""
     release_idle_memory()
-    needed, free = _training_bytes(source, plan, batches), torch.cuda.mem_get_info(device)[0]
+    needed = _training_bytes(source, plan, batches)
+    free = sum(torch.cuda.mem_get_info(x)[0] for x in _devices_of(source) if x.type == "cuda")
     too_large = f"that needs {needed / 2**30:.1f} GiB on the GPU, which has {free / 2**30:.1f} free"
     return too_large if needed > free * 0.8 else ""
 
@@ -107,7 +108,7 @@ def _training_bytes(source: Source, plan: Plan, batches: Sequence[Arguments]) ->
     element_bytes: int = next(layout.root.parameters()).element_size()
     tokens = state // (element_bytes * survey.state_width)
     # The quantized copy, its values as the server returns them, and any copy of the float model.
-    copies = 1 + (_device_of(source).type == "cpu") + (source.device is not None)
+    copies = 1.0 + (_device_of(source).type == "cpu") + (source.device is not None)
     widest = max((n for _, n, _ in _shapes(layout, set(layout.layers))), default=0)
     blocks = (_shapes(layout, set(names)) for names in survey.layers)
     # A block's weights in F32 with their gradients, and its activations.
@@ -115,18 +116,23 @@ def _training_bytes(source: Source, plan: Plan, batches: Sequence[Arguments]) ->
         (sum(12 * k * n + 8 * tokens * (k + n) for k, n, _ in x) for x in blocks), default=0
     )
     logits = 4 * element_bytes * tokens * widest
+    # Adam keeps about 18 bytes for a scale, and groups have at least 32 weights as a rule.
+    copies += 18 / 32 / element_bytes
     return int(copies * sum(sizes.values()) + len(survey.blocks) * state + block + logits)
 
 
 def spare_gpu_bytes(source: Source, plan: Plan) -> int:
     """What is free where the blocks run, beyond twice the forecast. 0 unless that is one GPU."""
     device = _device_of(source)
-    devices = {source.device or each.device for each in source.layout.root.parameters()}
-    if device.type != "cuda" or len(devices) > 1:
+    if device.type != "cuda" or len(_devices_of(source)) > 1:
         return 0
     release_idle_memory()
     needed = int(plan.report["forecast"]["device_memory_bytes"])
     return max(0, int(torch.cuda.mem_get_info(device)[0]) - 2 * needed)
+
+
+def _devices_of(source: Source) -> set[torch.device]:
+    return {source.device or each.device for each in source.layout.root.parameters()}
 
 
 def _device_of(source: Source) -> torch.device:

@@ -17,10 +17,15 @@ from quantd._torch.model.layout import Layout
 def copy_of(
     layout: Layout, device: torch.device | None = None, values: Values = torch.detach
 ) -> Layout:
-    """As `copies_of` makes it."""
-    names = {slot.layer for slot in (*layout.slots.values(), *layout.stacks.values())}
+    """Of its root, as `copies_of` makes it."""
     copies = copies_of(layout.root, device, values)
-    return layout.part(layout.root, names | layout.layers.keys(), copies)
+    slots = (*layout.slots.values(), *layout.stacks.values())
+    slots += tuple(layer.weight for layer in layout.layers.values())
+    copy = layout.part(layout.root, {x.layer for x in slots if id(x.module) in copies}, copies)
+    # A wrapper such as torch.compile's is not copied, and would run the original.
+    if vars(copy.root).get("forward", False) is vars(layout.root).get("forward"):
+        del copy.root.forward
+    return copy
 
 
 class QuantizedCopy:

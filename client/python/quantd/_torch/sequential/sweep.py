@@ -82,7 +82,7 @@ class _Sweep:
             for block in range(last, -1, -1):
                 self._back(block, inputs)
         except Exception as error:
-            if not is_models_own(error):
+            if not _is_models_own(error):
                 raise
             return why_no_gradients(error)
         finally:
@@ -110,7 +110,7 @@ class _Sweep:
         try:
             gradient = find(last_output, self.survey.skipped, _generator(number))
         except Exception as error:  # It may read more of the blocks, such as their routers' logits.
-            if not self.survey.skipped or not is_models_own(error):
+            if not self.survey.skipped or not _is_models_own(error):
                 raise
             gradient = find(last_output, (), _generator(number))
         self.gradients.keep(len(modules) - 1, number, gradient)
@@ -144,7 +144,7 @@ def _generator(batch: int) -> torch.Generator:
     return torch.Generator().manual_seed(batch)
 
 
-def is_models_own(error: Exception) -> bool:
+def _is_models_own(error: Exception) -> bool:
     """To go on after any other would make the result depend on the machine."""
     return not (isinstance(error, StateError | OSError) or is_out_of_memory(error))
 

@@ -7,6 +7,8 @@ with gradients passed straight through the rounding to the scale's type.
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ import torch
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
+from quantd._errors import StateError
 from quantd._progress import Progress
 from quantd._report import Artifact
 from quantd._tensors import Tensor, as_tensor
@@ -30,7 +33,7 @@ from quantd._torch.sequential.guard import FEWEST_ROWS, note_of_dropped
 from quantd._torch.sequential.held_out import held_out_shares, split_rows
 from quantd._torch.sequential.quantized_copy import QuantizedCopy, copy_of
 from quantd._torch.sequential.source import Source
-from quantd._torch.sequential.sweep import is_models_own, why_no_gradients
+from quantd._torch.sequential.sweep import why_no_gradients
 
 Dequantize = Callable[[Artifact], Mapping[str, Tensor]]
 
@@ -39,18 +42,25 @@ _MOST_STEPS = 32  # Each takes one batch.
 _RATE = 0.004
 
 
-def _trainable(artifact: Artifact, layout: Layout) -> dict[str, tuple[str, Sequence[int]]]:
-    """For the layers that have any, the name of their scales and the shape of a block."""
-    found: dict[str, tuple[str, Sequence[int]]] = {}
+# By layer: the name of its scales, and the shape of a block.
+_Trainable = dict[str, tuple[str, Sequence[int]]]
+
+
+def _trainable(artifact: Artifact, layout: Layout) -> _Trainable:
+    """Not a weight that layers share, nor one scale for a tensor, which fused layers share."""
+    uses = Counter(id(each) for _, each in layout.root.named_parameters(remove_duplicate=False))
+    found: _Trainable = {}
     for encoding in artifact.encodings:
-        name, options = encoding["tensor"]["layer"], encoding.get("per_block", {})
-        scales = f"{name}.{encoding.get('scales_role')}"
+        name = encoding["tensor"]["layer"]
+        layer, scales = layout.layers.get(name), f"{name}.{encoding.get('scales_role')}"
         if (
-            name in layout.layers
-            and layout.layers[name].kind in ("linear", "transposed")
+            layer is not None
+            and layer.kind in ("linear", "transposed")
+            and uses[id(layer.weight.whole)] == 1
             and scales in artifact.tensors
             and artifact.tensors[scales].dtype in ("F32", "F16", "BF16")
-            and not options.get("scale_bits")
+            and math.prod(artifact.tensors[scales].shape) > 1
+            and not encoding.get("per_block", {}).get("scale_bits")
         ):
             found[name] = scales, [int(size) for size in encoding["block_shape"]]
     return found
@@ -77,6 +87,19 @@ class _Scaling(torch.nn.Module):  # type: ignore[misc]
         return values.to(steps.dtype).reshape(steps.shape)
 
 
+def _add_scalings(
+    layout: Layout, trainable: _Trainable, first: Mapping[str, Tensor]
+) -> dict[str, _Scaling]:
+    scalings = {}
+    for layer, (name, block) in trainable.items():
+        slot = layout.layers[layer].weight
+        scalings[name] = _Scaling(slot.whole, first[name].torch(), block)
+        parametrize.register_parametrization(
+            slot.module, slot.attribute, scalings[name], unsafe=True
+        )
+    return scalings
+
+
 @dataclass(frozen=True)
 class Trained:
     layers: Collection[str]
@@ -101,36 +124,37 @@ class ScaleTrainer:
         self._batches = list(zip(batches, held_out, strict=True))
 
     def train(self, artifact: Artifact, dequantize: Dequantize, progress: Progress) -> Trained:
-        source = self._source
-        trainable = _trainable(artifact, source.layout)
+        """What the model itself does not allow is a shortcoming, so the result is never lost."""
+        trainable = _trainable(artifact, self._source.layout)
         first = {name: artifact.tensors[name] for name, _ in trainable.values()}
         kept = partial(Trained, list(trainable), first)
         if not trainable:
             return kept()
         ones = {name: as_tensor(torch.ones_like(x.torch()), name) for name, x in first.items()}
+        in_steps = dequantize(Artifact(artifact.tensors | ones, artifact.encodings))
         release_idle_memory()
-        floats = copy_of(source.layout, source.device, source.values)
-        with closing(QuantizedCopy(floats)) as copy, ExitStack() as undo:
-            copy.apply(artifact, dequantize(Artifact(artifact.tensors | ones, artifact.encodings)))
-            scalings = {}
-            for layer, (name, block) in trainable.items():
-                slot = copy.layout.layers[layer].weight
-                scalings[name] = _Scaling(slot.whole, first[name].torch(), block)
-                parametrize.register_parametrization(
-                    slot.module, slot.attribute, scalings[name], unsafe=True
-                )
-            for module in map(copy.layout.root.get_submodule, self._blocks):
-                replace_forward(module, partial(_run_twice, module, module.forward), undo)
-            loss = partial(self._loss, floats.root, copy.layout.root)
-            try:
+        try:
+            with ExitStack() as undo:
+                floats, copy = self._copies(undo)
+                copy.apply(artifact, in_steps)
+                del in_steps
+                scalings = _add_scalings(copy.layout, trainable, first)
+                loss = partial(self._loss, floats.root, copy.layout.root)
                 if not self._improve(loss, list(scalings.values()), progress):
                     return kept(note_of_dropped("trained scales"))
-            except Exception as error:
-                if not is_models_own(error):
-                    raise
-                return kept(f"without trained scales: {why_no_gradients(error)}")
+        except (StateError, OSError):  # Its files have changed, or cannot be read.
+            raise
+        except Exception as error:
+            return kept(f"without trained scales: {why_no_gradients(error)}")
         scales = {name: as_tensor(each.scales().cpu(), name) for name, each in scalings.items()}
         return Trained(list(trainable), scales)
+
+    def _copies(self, undo: ExitStack) -> tuple[Layout, QuantizedCopy]:
+        floats = copy_of(self._source.layout, self._source.device, self._source.values)
+        copy = undo.enter_context(closing(QuantizedCopy(floats)))
+        for module in map(copy.layout.root.get_submodule, self._blocks):
+            replace_forward(module, partial(_run_twice, module, module.forward), undo)
+        return floats, copy
 
     def _improve(
         self, loss: Callable[..., _Loss], scalings: Sequence[_Scaling], progress: Progress
@@ -151,7 +175,7 @@ class ScaleTrainer:
             with torch.enable_grad():
                 _, rows, gradient = loss(*fitted[step * len(fitted) // count], False)
             optimizer.zero_grad()
-            rows.backward(gradient)
+            rows.backward(gradient, inputs=[each.change for each in scalings])
             for group, each in zip(optimizer.param_groups, scalings, strict=True):
                 group["lr"] = each.rate * min(1, 2 * (1 - step / count))
                 if each.change.grad is not None:  # It may overflow in F16.

@@ -1,5 +1,5 @@
 // Kernels for what the presets do to real models, whose types are settled when they are compiled.
-// They give the general kernels' bytes in about a quarter of the instructions.
+// They give the general kernels' bytes in far fewer instructions.
 #pragma once
 
 #include "kernels/cuda/grid.cuh"

@@ -71,8 +71,9 @@ def needs_of(source: Source, plan: Plan, batches: Sequence[Arguments], corrects:
             x for n, x in enumerate(states) if n in sampled or held_out[n]
         )
         disk += max(0, swept - OTHER_IN_MEMORY_BYTES) + swept * 2 // element_bytes
-        widest = max((n for _, n, _ in _shapes(layout, set(layout.layers))), default=0)
-        working = max(working, 4 * tokens * widest)  # The logits, and their gradient.
+        working = max(
+            working, 4 * tokens * _most_outputs(layout)
+        )  # The logits, and their gradient.
     host = min(sum(states), IN_MEMORY_BYTES)
     if source.is_in_memory:  # The report keeps the result.
         host += int(plan.report["totals"]["bytes_after"])
@@ -109,13 +110,12 @@ def _training_bytes(source: Source, plan: Plan, batches: Sequence[Arguments]) ->
     tokens = state // (element_bytes * survey.state_width)
     # The quantized copy, its values as the server returns them, and any copy of the float model.
     copies = 1.0 + (_device_of(source).type == "cpu") + (source.device is not None)
-    widest = max((n for _, n, _ in _shapes(layout, set(layout.layers))), default=0)
     blocks = (_shapes(layout, set(names)) for names in survey.layers)
     # A block's weights in F32 with their gradients, and its activations.
     block = max(
         (sum(12 * k * n + 8 * tokens * (k + n) for k, n, _ in x) for x in blocks), default=0
     )
-    logits = 4 * element_bytes * tokens * widest
+    logits = 4 * element_bytes * tokens * _most_outputs(layout)
     # Adam keeps about 18 bytes for a scale, and groups have at least 32 weights as a rule.
     copies += 18 / 32 / element_bytes
     return int(copies * sum(sizes.values()) + len(survey.blocks) * state + block + logits)
@@ -151,6 +151,10 @@ def _shapes(layout: Layout, names: set[str]) -> list[tuple[int, int, bool]]:
     layers = (layout.layers[name] for name in names & layout.layers.keys())
     shapes = ((x, x.weight.of(x.weight.whole).shape) for x in layers if x.kind != "convolution")
     return [(s[x.input_axis], s[1 - x.input_axis], x.kind == "expert") for x, s in shapes]
+
+
+def _most_outputs(layout: Layout) -> int:
+    return max((n for _, n, _ in _shapes(layout, set(layout.layers))), default=0)
 
 
 def _triangles(layout: Layout, units: Sequence[Unit]) -> int:

@@ -6,7 +6,7 @@ import tempfile
 import torch
 from auto_round import AutoRound
 from auto_round.algorithms.quantization.sign_round.config import SignRoundConfig
-from job import work
+from job import DEVICE, head_of, work
 from transformers import AutoTokenizer
 
 SCHEMES = {"w4a16": "W4A16", "w3a16": "W3A16", "nvfp4-a4": "NVFP4"}
@@ -23,7 +23,8 @@ def quantize(model, name, job, output):
         dataset=list(windows.split(1)),
         nsamples=windows.shape[0],
         seqlen=windows.shape[1],
-        device_map="cpu",
+        ignore_layers=",".join(head_of(model)),
+        device_map=DEVICE,
         amp=model.dtype != torch.float32,  # It would cast the model to BF16.
         enable_torch_compile=False,
         low_cpu_mem_usage=False,

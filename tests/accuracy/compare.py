@@ -1,8 +1,8 @@
 """Compares quantd's checkpoints with llm-compressor's and AutoRound's, and with the float model.
 
-The first half of the text calibrates, and the second evaluates. Both tools get the same tokens
-and group size, and transformers loads both tools' checkpoints. The model is a decoder, or an
-encoder that fills in masked tokens.
+The first half of the text calibrates, and the second evaluates. All tools get the same tokens
+and group size, and a GPU if there is one. transformers loads every checkpoint, and scores it in
+F32. The model is a decoder, or an encoder that fills in masked tokens.
 """
 
 import argparse
@@ -10,12 +10,13 @@ import json
 import subprocess
 import sys
 import tempfile
+import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from job import is_encoder, load
+from job import is_encoder, load, load_to_score
 from masked import MaskedScorer, masked
 from transformers import AutoTokenizer
 
@@ -84,7 +85,7 @@ def weight_bytes(folder):
 
 
 def decoder_scorer(evaluator):
-    return lambda folder: evaluator.evaluate(folder).as_json()
+    return lambda folder: evaluator.evaluate(load_to_score(folder)).as_json()
 
 
 def measure(run, pythons, folder, score):
@@ -101,9 +102,36 @@ def measure(run, pythons, folder, score):
     return cost | score(output) | {"weight_bytes": weight_bytes(output)}
 
 
+def show(run, result):
+    print(
+        f"{run:24}{result['perplexity']:11.3f}{result['kl']:10.5f}"
+        f"{result['kl_standard_error'] or 0:9.5f}{result['seconds']:9.1f}"
+        f"{result['cpu_seconds']:9.1f}{result['peak_bytes'] / 1e6:9.0f}"
+        f"{result['weight_bytes'] / 1e6:9.2f}  {result['device']}",
+        flush=True,
+    )
+
+
+class Kept:
+    """A file of figures, a line for each run, so that hours of runs can be made in parts."""
+
+    def __init__(self, path, setting):
+        self.path, self.setting = path, setting
+
+    def results(self):
+        lines = self.path.read_text().splitlines() if self.path.exists() else []
+        found = map(json.loads, lines)
+        return {each["run"]: each["result"] for each in found if each["setting"] == self.setting}
+
+    def add(self, run, result):
+        with self.path.open("a") as file:
+            print(json.dumps({"setting": self.setting, "run": run, "result": result}), file=file)
+
+
 def is_met(goal, results):
     label = f"{goal.figure} of {goal.ours} against {' and '.join(goal.rivals)}"
-    if not all(results[run] for run in (goal.ours, *goal.rivals)):
+    found = [results.get(run) for run in (goal.ours, *goal.rivals)]
+    if not all(found) or (goal.figure == "seconds" and len({x["device"] for x in found}) > 1):
         print(f"NOT RUN  {label}")
         return False
     ratio = results[goal.ours][goal.figure] / min(results[run][goal.figure] for run in goal.rivals)
@@ -112,21 +140,32 @@ def is_met(goal, results):
     return ratio <= goal.ratio
 
 
-def main():
+def runs_for(goals):
+    return list(dict.fromkeys(run for goal in goals for run in (goal.ours, *goal.rivals)))
+
+
+def parsed_arguments():
     topics = list(dict.fromkeys(goal.topic for goal in GOALS))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", help="convert the model first, as to float32")
+    parser.add_argument("--dtype", help="convert the model first, as to bfloat16")
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--calibration-windows", type=int, default=32, help="0 for all")
     parser.add_argument("--evaluation-windows", type=int, default=48, help="0 for all")
     parser.add_argument("--autoround-steps", type=int, default=200, help="for each block")
     parser.add_argument("--only", nargs="+", choices=topics, default=topics)
+    parser.add_argument(
+        "--runs", nargs="+", choices=runs_for(GOALS), metavar="'TOOL SCHEME'", help="only these"
+    )
+    parser.add_argument("--keep", type=Path, help="a file of figures; its runs are not repeated")
     parser.add_argument("--peer-python", required=True)
     parser.add_argument("--check", action="store_true", help="fail on a missed or unrun goal")
-    arguments = parser.parse_args()
+    return parser.parse_args()
 
+
+def main():
+    arguments = parsed_arguments()
     text = arguments.text.read_text(encoding="utf-8-sig")
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     calibration = windows(tokenizer, text[: len(text) // 2], arguments.calibration_windows)
@@ -138,15 +177,24 @@ def main():
     goals = [goal for goal in GOALS if goal.topic in arguments.only]
     pythons = {"ours": sys.executable, "peer": arguments.peer_python}
     pythons["autoround"] = arguments.peer_python
-    results = {}
+    setting = {
+        "model": Path(arguments.model).name,
+        "dtype": arguments.dtype,
+        "group_size": arguments.group_size,
+        "autoround_steps": arguments.autoround_steps,
+        "tokens": zlib.crc32(torch.cat([calibration, held_out]).numpy()),
+    }
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
+        kept = Kept(arguments.keep or Path(folder, "figures"), setting)
+        results = kept.results()
         model = converted(arguments.model, arguments.dtype, Path(folder, "float"))
         if is_encoder(model):
             calibration, _ = masked(calibration, tokenizer)
             score = MaskedScorer(model, held_out, tokenizer)
         else:
-            score = decoder_scorer(stack.enter_context(quantd.Evaluator(model, tokens=held_out)))
+            evaluator = quantd.Evaluator(load_to_score(model), tokens=held_out)
+            score = decoder_scorer(stack.enter_context(evaluator))
         job = {
             "model": model,
             "group_size": arguments.group_size,
@@ -154,16 +202,13 @@ def main():
             "calibration": calibration.tolist(),
         }
         Path(folder, "job.json").write_text(json.dumps(job))
-        for run in dict.fromkeys(run for goal in goals for run in (goal.ours, *goal.rivals)):
-            if result := results.setdefault(run, measure(run, pythons, folder, score)):
-                print(
-                    f"{run:24}{result['perplexity']:11.3f}{result['kl']:10.5f}"
-                    f"{result['kl_standard_error'] or 0:9.5f}{result['seconds']:9.1f}"
-                    f"{result['cpu_seconds']:9.1f}"
-                    f"{result['peak_bytes'] / 1e6:9.0f}{result['weight_bytes'] / 1e6:9.2f}",
-                    flush=True,
-                )
-    for result in list(filter(None, results.values()))[:1]:
+        for run in runs_for(goals) if arguments.runs is None else arguments.runs:
+            if run not in results and (result := measure(run, pythons, folder, score)):
+                results[run] = result
+                kept.add(run, result)
+            if run in results:
+                show(run, results[run])
+    for result in list(results.values())[:1]:
         print(f"{'float':24}{result['float_perplexity']:11.3f}")
     missed = [goal for goal in goals if not is_met(goal, results)]
     return int(arguments.check and bool(missed))

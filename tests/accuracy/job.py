@@ -1,4 +1,4 @@
-"""What both tools' workers share. Each makes one checkpoint, in a process of its own."""
+"""What the tools' workers share. Each makes one checkpoint, in a process of its own."""
 
 import json
 import sys
@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def is_encoder(model):
@@ -17,7 +19,22 @@ def is_encoder(model):
 
 def load(model, dtype="auto"):
     kind = AutoModelForMaskedLM if is_encoder(model) else AutoModelForCausalLM
-    return kind.from_pretrained(model, dtype=dtype).eval()
+    loaded, info = kind.from_pretrained(model, dtype=dtype, output_loading_info=True)
+    assert not info["missing_keys"], info
+    return loaded.to(DEVICE).eval()
+
+
+def load_to_score(model):
+    """In F32. Weights are unpacked as the first pass starts, and those of FP4 always to BF16."""
+    loaded = load(model, torch.float32)
+
+    def widen(module, inputs):
+        module.weight.data = module.weight.data.float()
+
+    for module in loaded.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(widen)
+    return loaded
 
 
 def head_of(model):
@@ -39,4 +56,5 @@ def work(quantize):
     # getrusage would count the memory of the process that started this one.
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     cost = {"seconds": seconds, "cpu_seconds": cpu_seconds, "peak_bytes": peak}
+    cost["device"] = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
     Path(f"{output}.json").write_text(json.dumps(cost))

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from transformers import AutoModelForMaskedLM
+from job import DEVICE, load_to_score
 
 SHARE = 0.15  # As in BERT's training.
 
@@ -28,10 +28,9 @@ class MaskedScorer:
 
     @torch.no_grad()
     def predictions(self, folder):
-        model, info = AutoModelForMaskedLM.from_pretrained(folder, output_loading_info=True)
-        assert not info["missing_keys"], info
+        model = load_to_score(folder)
         return [
-            model(ids[None]).logits[0, places].float().log_softmax(1)
+            model(ids[None].to(DEVICE)).logits[0, places].log_softmax(1).cpu()
             for ids, places in zip(self.inputs, self.places, strict=True)
         ]
 

@@ -17,7 +17,7 @@ def sized(stage, model):
 
 def quantize(model, name, job, output):
     client = quantd.connect(store="sqlite::memory:")
-    batches = [torch.tensor([ids]) for ids in job["calibration"]]
+    batches = [torch.tensor([ids], device=model.device) for ids in job["calibration"]]
     preset, _, stage = name.partition("-")
     options = {"group_size": job["group_size"]} if preset in ("w4a16", "w3a16") else {}
     options["ignore"] = head_of(model)

@@ -19,7 +19,7 @@ namespace quantd::kernels {
 // All arithmetic on tensors goes through one of these.
 using Op = std::variant<RangeOp, MomentsOp, HistogramOp, QuantizeOp, DequantizeOp, AdjustOp, GemmOp,
                         CholeskyOp, GatherOp, DifferenceOp, DotOp, AddRowsOp, GramRowsOp, HessianOp,
-                        UnitFactorOp, ScalesOp, RoundColumnsOp, SearchScalesOp>;
+                        UnitFactorOp, ScalesOp, RoundColumnsOp, SearchScalesOp, EncodeColumnsOp>;
 
 // Device memory. Must not outlive its stream; may be dropped while work that
 // uses it is still queued.

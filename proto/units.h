@@ -17,6 +17,7 @@ absl::Status CheckUnits(std::span<const v1::Unit> units);
 // The roles of tensors that bring a call statistics, rather than weights.
 inline constexpr const char* kFoldedScaleRole = "folded_scale";
 inline constexpr const char* kInputGramRole = "input_gram";
+inline constexpr const char* kInputSquaresRole = "input_squares";  // Its diagonal alone.
 inline constexpr const char* kOutputGramRole = "output_gram";
 inline constexpr const char* kOutputScaleRole = "output_scale";
 

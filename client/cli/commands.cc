@@ -29,8 +29,8 @@ absl::Status CheckDistinct(const Service& service, const std::string& output,
 }
 
 bool IsPreset(const std::string& recipe) {
-  return std::ranges::any_of(
-      Presets(), [&](const Preset& preset) { return formats::SameName(preset.name, recipe); });
+  const auto is_it = [&](const Preset& preset) { return formats::SameName(preset.name, recipe); };
+  return std::ranges::any_of(Presets(), is_it) || std::ranges::any_of(GgufPresets(), is_it);
 }
 
 void PrintWarnings(const auto& warnings) {
@@ -176,6 +176,7 @@ absl::Status RunQuantize(Service& service, QuantizeCommand command) {
   std::vector<std::string> used = model.files;
   if (!IsPreset(command.recipe)) used.push_back(command.recipe);
   if (command.units) used.push_back(*command.units);
+  if (!command.options.imatrix.empty()) used.push_back(command.options.imatrix);
   RETURN_IF_ERROR(CheckDistinct(service, command.output, used));
   ASSIGN_OR_RETURN(const auto output, NewSink(command.output, format, command.layout));
   used.push_back(command.output);
@@ -234,7 +235,11 @@ absl::Status RunPresets(const std::string& name) {
   if (name.empty()) {
     Table table({"preset", "what it does"}, 2);
     for (const Preset& preset : Presets()) table.Add({preset.name, preset.description});
-    std::cout << table.Text();
+    std::cout << table.Text() << "\nFor GGUF files, each also with -best at its end:\n ";
+    for (const Preset& preset : GgufPresets()) {
+      if (!preset.name.ends_with("-best")) std::cout << ' ' << preset.name;
+    }
+    std::cout << '\n';
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const v1::Recipe recipe, LoadRecipe(name));

@@ -64,7 +64,7 @@ struct DequantizeCommand {
 
 struct SessionCommand {
   std::string name;
-  std::string argument;  // The writer, the layer, or the file of units.
+  std::string argument;  // The writer, the layer, or a file.
   std::string role = "input";
   bool json = false;
   bool values = false;
@@ -82,6 +82,7 @@ absl::Status ShowSession(Service& service, const SessionCommand& command);
 absl::Status DeleteSession(Service& service, const SessionCommand& command);
 absl::Status DeleteStatistics(Service& service, const SessionCommand& command);
 absl::Status AbandonWriter(Service& service, const SessionCommand& command);
+absl::Status WriteImatrix(Service& service, const SessionCommand& command);
 absl::Status SetUnits(Service& service, const SessionCommand& command);
 
 }  // namespace quantd::cli

@@ -188,10 +188,10 @@ class CommandLine {
     CLI::App& command = Command(app_, "quantize", "Quantize a checkpoint",
                                 [this] { return RunQuantize(service_, quantize_); });
     command
-        .add_option("INPUT", quantize_.input, "A safetensors file, a shard index or their folder")
+        .add_option("INPUT", quantize_.input, "A safetensors file, a shard index, their folder, or a GGUF file")
         ->required();
     command.add_option("-o,--output", quantize_.output,
-                       "A .safetensors or .nnue file, or a folder for compressed-tensors");
+                       "A .safetensors, .gguf or .nnue file, or a folder for compressed-tensors");
     command
         .add_option("--recipe", quantize_.recipe,
                     "A preset (see `quantctl presets`) or a JSON file")
@@ -202,6 +202,11 @@ class CommandLine {
     command.footer(absl::StrCat(
         "To calibrate on text, take a model by its name, or evaluate it: ", kNeedsPython, "."));
     command.add_option("--session", quantize_.session, "The session with the statistics");
+    command
+        .add_option("--imatrix", quantize_.options.imatrix,
+                    "An importance matrix of llama.cpp, to weigh the errors by")
+        ->check([](const std::string& path) { return path.empty() ? "name a file" : ""; })
+        ->type_name("FILE");
     command.add_option("--report", quantize_.report, "Write the report to a .json or .html file");
     command
         .add_option("--min-sqnr", quantize_.options.min_sqnr,
@@ -252,11 +257,11 @@ class CommandLine {
     command
         .add_option(
             "INPUT", dequantize_.input,
-            "A raw artifact, a Stockfish net, or a checkpoint in FP8, MXFP4 or compressed-tensors")
+            "A raw artifact, a GGUF file, a Stockfish net, or a checkpoint in FP8, MXFP4 or compressed-tensors")
         ->required();
     command
         .add_option("-o,--output", dequantize_.output,
-                    "The safetensors file to write, or for a checkpoint, a folder")
+                    "The .safetensors or .gguf file to write, or for a checkpoint, a folder")
         ->required();
     command
         .add_option_function<std::string>(
@@ -264,7 +269,7 @@ class CommandLine {
             [this](const std::string& name) {
               dequantize_.dtype = ParseDType(absl::AsciiStrToUpper(name));
             },
-            "Default: f32 for NNUE, else the original type")
+            "Default: f32 for GGUF and NNUE, else the original type")
         ->check(CLI::IsMember({"f32", "f16", "bf16"}, CLI::ignore_case));
     AddConcurrency(command, dequantize_.concurrency);
     command.add_flag("-q,--quiet", dequantize_.quiet, "Print only problems");
@@ -291,6 +296,9 @@ class CommandLine {
         ->check(CLI::IsMember({"input", "weight", "gram"}));
     add("abandon", "Retire a writer that will never finish", AbandonWriter)
         .add_option("WRITER", session_.argument, "Its name")
+        ->required();
+    add("imatrix", "Write a session's moments as an importance matrix for llama.cpp", WriteImatrix)
+        .add_option("-o,--output", session_.argument, "The .gguf file to write")
         ->required();
     add("set-units", "Store which layers share inputs", SetUnits)
         .add_option("FILE", session_.argument, "JSON: {\"units\": [...]}")

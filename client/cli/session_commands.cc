@@ -1,10 +1,13 @@
+#include <algorithm>
 #include <iostream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
+#include "client/io/files.h"
 #include "client/io/json.h"
+#include "client/model/formats/gguf/imatrix.h"
 #include "client/model/report/table.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
@@ -140,6 +143,34 @@ absl::Status DeleteStatistics(Service& service, const SessionCommand& command) {
 absl::Status AbandonWriter(Service& service, const SessionCommand& command) {
   ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
   return session.AbandonWriter(command.argument, service.call);
+}
+
+absl::Status WriteImatrix(Service& service, const SessionCommand& command) {
+  RETURN_IF_ERROR(formats::CheckDistinct(command.argument, {service.embedded.StoreFile()}));
+  ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
+  ASSIGN_OR_RETURN(std::vector<v1::Entry> entries, session.ListEntries(service.call));
+  // A Gram matrix has the same on its diagonal, but is far more to read.
+  std::ranges::stable_partition(entries, [](const v1::Entry& entry) { return entry.header().moments(); });
+  std::map<std::string, formats::gguf::Importance> layers;
+  for (const v1::Entry& entry : entries) {
+    const v1::EntryKey& key = entry.key();
+    const bool has_moments = key.role() == v1::EntryKey::ROLE_INPUT && entry.header().moments();
+    if (!has_moments && (key.role() != v1::EntryKey::ROLE_GRAM || layers.contains(key.layer())))
+      continue;
+    ASSIGN_OR_RETURN(const Statistics found,
+                     session.GetStatistics(key.layer(), key.role(), service.call));
+    formats::gguf::Importance importance{found.sum_squares, found.MaxRows()};
+    if (!has_moments) importance.sum_squares = found.GramDiagonal();
+    layers.try_emplace(key.layer(), importance);
+    for (const std::string& alias : entry.aliases()) layers.try_emplace(alias, importance);
+  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> left_out,
+                   formats::gguf::WriteImatrix(command.argument, layers, session.name()));
+  if (!left_out.empty()) {
+    std::cerr << "quantctl: warning: left out " << Counted(std::ssize(left_out), "layer")
+              << " with no name in GGUF, such as " << Quote(left_out[0]) << "\n";
+  }
+  return absl::OkStatus();
 }
 
 absl::Status SetUnits(Service& service, const SessionCommand& command) {

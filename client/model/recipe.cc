@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "client/io/json.h"
 #include "client/model/conventions.h"
+#include "client/model/formats/gguf/mixes.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "quantd/v1/management.pb.h"
@@ -113,8 +115,9 @@ Preset BestOf(Preset preset) {
   rule.mutable_method()->mutable_per_block()->set_scale_fit(v1::PerBlock::SCALE_FIT_SEARCH);
   rule.mutable_rounding()->mutable_gptq()->set_across_rows(true);
   rule.set_guard(true);
-  // FP4's scales are too coarse for that.
-  rule.set_train_scales(rule.method().per_block().format() != v1::NUMBER_FORMAT_FP4_E2M1);
+  // FP4's scales are too coarse for that, and a codec's are inside its blocks.
+  const v1::PerBlock& method = rule.method().per_block();
+  rule.set_train_scales(method.format() != v1::NUMBER_FORMAT_FP4_E2M1 && method.codec().empty());
   return {
       preset.name + "-best",
       absl::StrCat("As ", preset.name, ", with AWQ, searched scales and GPTQ for the model's loss"),
@@ -138,6 +141,21 @@ std::vector<Preset> BuildPresets() {
   return presets;
 }
 
+std::vector<Preset> BuildGgufPresets() {
+  std::vector<Preset> presets;
+  for (const auto& [name, base] : formats::gguf::Mixes()) {
+    Preset preset{name, absl::StrCat("llama.cpp's ", absl::AsciiStrToUpper(name)), {}};
+    v1::Rule& rule = *preset.recipe.add_rules();
+    rule.set_match(".*");
+    rule.set_min_rank(2);
+    rule.set_gguf_mix(name);
+    rule.mutable_method()->mutable_per_block()->set_codec(base);
+    presets.push_back(preset);
+    presets.push_back(BestOf(std::move(preset)));
+  }
+  return presets;
+}
+
 absl::Status LoadMessage(const std::string& path, google::protobuf::Message& message,
                          formats::JsonLimits limits = {}) {
   ASSIGN_OR_RETURN(const nlohmann::json json, formats::ReadJsonFile(path, limits));
@@ -151,6 +169,11 @@ const std::vector<Preset>& Presets() {
   return *presets;
 }
 
+const std::vector<Preset>& GgufPresets() {
+  static const auto* const presets = new std::vector<Preset>(BuildGgufPresets());
+  return *presets;
+}
+
 absl::StatusOr<v1::Recipe> ParseRecipe(const std::string& json) {
   ASSIGN_OR_RETURN(const nlohmann::json parsed,
                    formats::ParseJson(json, /*comments=*/true, kRecipeLimits));
@@ -161,9 +184,11 @@ absl::StatusOr<v1::Recipe> ParseRecipe(const std::string& json) {
 
 absl::StatusOr<v1::Recipe> LoadRecipe(const std::string& preset_or_path) {
   std::vector<std::string> names;
-  for (const Preset& preset : Presets()) {
-    if (formats::SameName(preset.name, preset_or_path)) return preset.recipe;
-    names.push_back(preset.name);
+  for (const std::vector<Preset>* presets : {&Presets(), &GgufPresets()}) {
+    for (const Preset& preset : *presets) {
+      if (formats::SameName(preset.name, preset_or_path)) return preset.recipe;
+      names.push_back(preset.name);
+    }
   }
   std::error_code error;
   if (!std::filesystem::exists(preset_or_path, error) && !error) {

@@ -1,14 +1,128 @@
+// GGUF's formats, as ggml defines them.
 #include "kernels/codecs/block_codec.h"
 
-#include "kernels/codecs/q4_0.h"
+#include <algorithm>
+#include <array>
+
+#include "kernels/codecs/elements.h"
 
 namespace quantd::kernels {
+namespace {
 
-std::span<const BlockCodec> BlockCodecs() {
-  static constexpr BlockCodec kCodecs[] = {
-      q4_0::kCodec,
-  };
-  return kCodecs;
+constexpr auto kCodes = BlockField::kCodes;
+constexpr auto kScales = BlockField::kScales;
+constexpr auto kOffsets = BlockField::kOffsets;
+
+// Closer together near 0, where most weights are.
+constexpr float kNonLinear[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                1,    13,   25,  38,  53,  69,  89,  113};
+// Twice the values of FP4.
+constexpr float kFp4[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+// Each is {part, byte, run, bits, low_bit, first, count, shift}.
+constexpr BlockField kQ40[] = {{kCodes, 2, 16, 4}};
+constexpr BlockField kQ41[] = {{kCodes, 4, 16, 4}};
+constexpr BlockField kQ50[] = {{kCodes, 2, 1, 1, 4}, {kCodes, 6, 16, 4}};
+constexpr BlockField kQ51[] = {{kCodes, 4, 1, 1, 4}, {kCodes, 8, 16, 4}};
+constexpr BlockField kQ80[] = {{kCodes, 2, 32, 8}};
+constexpr BlockField kMxfp4[] = {{kCodes, 1, 16, 4}};
+constexpr BlockField kQ2K[] = {
+    {kScales, 0, 16, 4}, {kOffsets, 0, 16, 4, 0, 0, 16, 4}, {kCodes, 16, 32, 2}};
+constexpr BlockField kQ3K[] = {
+    {kCodes, 0, 32, 1, 2}, {kCodes, 32, 32, 2}, {kScales, 96, 8, 4}, {kScales, 104, 4, 2, 4}};
+constexpr BlockField kQ6K[] = {{kCodes, 0, 64, 4}, {kCodes, 128, 32, 2, 4}, {kScales, 192, 16, 8}};
+constexpr BlockField kIq4Xs[] = {{kScales, 2, 1, 2, 4}, {kScales, 4, 1, 4}, {kCodes, 8, 16, 4}};
+
+// Q4_K and Q5_K have sixteen sub-scales of 6 bits in 12 bytes. The first four of each kind leave 2
+// bits of their bytes spare, which take the high bits of the last four.
+template <class... Codes>
+constexpr auto WithSixBitScales(Codes... codes) {
+  return std::to_array<BlockField>({{kScales, 4, 4, 6, 0, 0, 4},
+                                    {kScales, 4, 4, 2, 4, 4, 4, 6},
+                                    {kScales, 12, 4, 4, 0, 4, 4},
+                                    {kOffsets, 8, 4, 6, 0, 0, 4},
+                                    {kOffsets, 8, 4, 2, 4, 4, 4, 6},
+                                    {kOffsets, 12, 4, 4, 0, 4, 4, 4},
+                                    codes...});
 }
+constexpr auto kQ4K = WithSixBitScales(BlockField{kCodes, 16, 32, 4});
+constexpr auto kQ5K =
+    WithSixBitScales(BlockField{kCodes, 16, 32, 1, 4}, BlockField{kCodes, 48, 32, 4});
+
+// clang-format off
+constexpr BlockCodec kCodecs[] = {
+    {.name = "q4_0", .values = 32, .bytes = 18, .group = 32, .codes = {-8, 7, 8}, .fields = kQ40},
+    {.name = "q4_1", .values = 32, .bytes = 20, .group = 32, .codes = {0, 15},
+     .offset_byte = 2, .fields = kQ41},
+    {.name = "q5_0", .values = 32, .bytes = 22, .group = 32, .codes = {-16, 15, 16},
+     .fields = kQ50},
+    {.name = "q5_1", .values = 32, .bytes = 24, .group = 32, .codes = {0, 31},
+     .offset_byte = 2, .fields = kQ51},
+    // Not -128, which ggml's products cannot negate.
+    {.name = "q8_0", .values = 32, .bytes = 34, .group = 32, .codes = {-127, 127}, .fields = kQ80},
+    {.name = "q2_k", .values = 256, .bytes = 84, .group = 16, .codes = {0, 3},
+     .scales = {0, 15}, .max_offset = 15, .scale_byte = 80, .offset_byte = 82, .fields = kQ2K},
+    {.name = "q3_k", .values = 256, .bytes = 110, .group = 16, .codes = {-4, 3, 4},
+     .scales = {-32, 31, 32}, .scale_byte = 108, .fields = kQ3K},
+    {.name = "q4_k", .values = 256, .bytes = 144, .group = 32, .codes = {0, 15},
+     .scales = {0, 63}, .max_offset = 63, .offset_byte = 2, .fields = kQ4K},
+    {.name = "q5_k", .values = 256, .bytes = 176, .group = 32, .codes = {0, 31},
+     .scales = {0, 63}, .max_offset = 63, .offset_byte = 2, .fields = kQ5K},
+    {.name = "q6_k", .values = 256, .bytes = 210, .group = 16, .codes = {-32, 31, 32},
+     .scales = {-128, 127}, .scale_byte = 208, .fields = kQ6K},
+    {.name = "iq4_nl", .values = 32, .bytes = 18, .group = 32, .codes = {0, 15},
+     .levels = kNonLinear, .fields = kQ40},
+    {.name = "iq4_xs", .values = 256, .bytes = 136, .group = 32, .codes = {0, 15},
+     .levels = kNonLinear, .scales = {-32, 31, 32}, .fields = kIq4Xs},
+    {.name = "mxfp4", .values = 32, .bytes = 17, .group = 32, .codes = {0, 15},
+     .levels = kFp4, .scale_type = DType::kF8E8M0, .fields = kMxfp4},
+};
+// clang-format on
+
+// Whether the fields and the floats take each bit of a block exactly once.
+constexpr bool FillsItsBytes(const BlockCodec& codec) {
+  std::array<int, kMaxBlockValues> sums{};
+  for (int i = 0; i < ElementBytes(codec.scale_type); ++i) sums[codec.scale_byte + i] += 0xFF;
+  for (int i = 0; codec.has_offsets() && i < 2; ++i) sums[codec.offset_byte + i] += 0xFF;
+  for (const BlockField& field : codec.fields) {
+    codec.ForEachPlace(field, [&](int /*index*/, int byte, int shift) {
+      sums[byte] += ((1 << field.bits) - 1) << shift;
+    });
+  }
+  return std::count(sums.begin(), sums.begin() + codec.bytes, 0xFF) == codec.bytes;
+}
+static_assert(std::ranges::all_of(kCodecs, FillsItsBytes));
+
+float ValueOf(uint8_t stored, const BlockIntegers& integers) {
+  return static_cast<float>(integers.is_twos_complement() ? static_cast<int8_t>(stored)
+                                                          : stored - integers.bias);
+}
+
+}  // namespace
+
+void BlockCodec::Decode(const std::byte* block, float* x) const {
+  std::array<std::array<uint8_t, kMaxBlockValues>, 3> parts{};
+  for (const BlockField& field : fields) {
+    ForEachPlace(field, [&](int index, int byte, int shift) {
+      const int bits = std::to_integer<int>(block[byte]) >> shift & ((1 << field.bits) - 1);
+      parts[field.part][index] |= bits << field.low_bit;
+    });
+  }
+  const float d = scale_type == DType::kF16
+                      ? LoadFloat(block + scale_byte, scale_type, 0)
+                      : std::ldexp(1.0F, std::to_integer<int>(block[scale_byte]) - 128);
+  const float m = has_offsets() ? LoadFloat(block + offset_byte, DType::kF16, 0) : 0;
+  for (int j = 0; j < groups(); ++j) {
+    const float scale = groups() == 1 ? d : d * ValueOf(parts[kScales][j], scales);
+    const float offset = groups() == 1 ? m : -m * static_cast<float>(parts[kOffsets][j]);
+    for (int i = j * group; i < (j + 1) * group; ++i) {
+      const uint8_t code = parts[kCodes][i];
+      x[i] = scale * (levels.empty() ? ValueOf(code, codes) : levels[code]);
+      if (has_offsets()) x[i] += offset;
+    }
+  }
+}
+
+std::span<const BlockCodec> BlockCodecs() { return kCodecs; }
 
 }  // namespace quantd::kernels

@@ -1,4 +1,7 @@
 // Runs a block codec over a tensor, with the factors and error sums that affine grids get.
+#include "kernels/cpu/block_codecs.h"
+
+#include <array>
 #include <vector>
 
 #include "kernels/codecs/elements.h"
@@ -7,76 +10,55 @@
 namespace quantd::kernels::cpu {
 namespace {
 
-// Calls `body(first element, values, sums)` for each block, with room for its values.
+constexpr int64_t kElementsInATask = 32768;
+
+// Adds up `body(first block, end)` over runs of blocks.
 template <class Body>
 ErrorSums SumBlocks(const BlockLayout& layout, const BlockCodec& codec, ThreadPool& pool,
                     const Body& body) {
-  const int64_t length = 1024 * codec.values;
-  const int64_t elements = layout.rows * layout.cols;
-  std::vector<ErrorSums> parts((elements + length - 1) / length);
-  pool.ForRuns(elements, length, [&](int64_t begin, int64_t end) {
-    std::vector<float> values(codec.values);
-    ErrorSums sums;
-    for (int64_t first = begin; first < end; first += codec.values) body(first, values, sums);
-    parts[begin / length] = sums;
-  });
+  const int64_t length = kElementsInATask / codec.values;
+  const int64_t blocks = layout.rows * layout.cols / codec.values;
+  std::vector<ErrorSums> parts((blocks + length - 1) / length);
+  pool.ForRuns(blocks, length,
+               [&](int64_t first, int64_t end) { parts[first / length] = body(first, end); });
   ErrorSums total;
   for (const ErrorSums& part : parts) total.Add(part);
   return total;
 }
 
-void ScaleValues(std::vector<float>& values, const float* factors, bool per_row, int64_t first,
-                 int64_t cols) {
-  if (factors == nullptr) return;
-  const float* own = factors + (per_row ? first / cols : first % cols);
-  for (size_t i = 0; i < values.size(); ++i) values[i] *= own[per_row ? 0 : i];
-}
-
-float StoreValue(float value, void* data, DType dtype, int64_t index) {
-  StoreBits(Narrow(value, dtype), data, dtype, index);
-  return LoadFloat(data, dtype, index);
+ErrorSums DecodeBlockRun(const DequantizeOp& op, int64_t first, int64_t end) {
+  const BlockCodec& codec = *op.grid.codec;
+  ErrorSums sums;
+  std::array<float, kMaxBlockValues> values{};
+  for (int64_t block = first; block < end; ++block) {
+    codec.Decode(ElementAt(op.codes, DType::kU8, block * codec.bytes), values.data());
+    const int64_t start = block * codec.values;
+    const int64_t column = start % op.layout.cols;
+    for (int i = 0; i < codec.values; ++i) {
+      if (op.factors.inverse != nullptr) values[i] *= op.factors.inverse[column + i];
+      StoreBits(Narrow(values[i], op.dtype), op.values, op.dtype, start + i);
+      if (!(fabsf(values[i]) < OverflowOf(op.dtype)))
+        sums.first_bad_output = std::min(sums.first_bad_output, start + i);
+    }
+  }
+  return sums;
 }
 
 }  // namespace
 
 void EncodeBlocks(const QuantizeOp& op, ThreadPool& pool) {
-  const BlockCodec& codec = *op.grid.codec;
-  const Source& source = op.source;
-  const Factors& factors = source.factors;
-  const int64_t cols = source.layout.cols;
-  const auto encode = [&](int64_t first, std::vector<float>& values, ErrorSums& sums) {
-    const auto x = [&](int64_t i) { return LoadFloat(source.data, source.dtype, first + i); };
-    for (int64_t i = 0; i < codec.values; ++i) values[i] = x(i);
-    ScaleValues(values, factors.forward, factors.per_row, first, cols);
-    if (std::ranges::all_of(values, IsFinite)) {
-      std::vector<std::byte> unwanted(op.codes == nullptr ? codec.bytes : 0);
-      std::byte* block = op.codes == nullptr
-                             ? unwanted.data()
-                             : ElementAt(op.codes, DType::kU8, op.grid.Bytes(first));
-      codec.encode(values.data(), op.importance != nullptr ? op.importance + first % cols : nullptr,
-                   block);
-      codec.decode(block, values.data());
-    }
-    ScaleValues(values, factors.inverse, factors.per_row, first, cols);
-    for (int64_t i = 0; i < codec.values; ++i) {
-      if (op.emulated != nullptr)
-        values[i] = StoreValue(values[i], op.emulated, source.dtype, first + i);
-      sums.AddElement(x(i), values[i], source.dtype, first + i);
-    }
-  };
-  *op.sums = SumBlocks(source.layout, codec, pool, encode);
+  *op.sums = SumBlocks(op.source.layout, *op.grid.codec, pool,
+                       [&](int64_t first, int64_t end) { return EncodeBlockRun(op, first, end); });
 }
 
 void DecodeBlocks(const DequantizeOp& op, ThreadPool& pool) {
-  const BlockCodec& codec = *op.grid.codec;
-  const auto decode = [&](int64_t first, std::vector<float>& values, ErrorSums& sums) {
-    codec.decode(ElementAt(op.codes, DType::kU8, op.grid.Bytes(first)), values.data());
-    ScaleValues(values, op.factors.inverse, op.factors.per_row, first, op.layout.cols);
-    for (int64_t i = 0; i < codec.values; ++i)
-      sums.AddElement(0, StoreValue(values[i], op.values, op.dtype, first + i), op.dtype,
-                      first + i);
-  };
-  *op.sums = SumBlocks(op.layout, codec, pool, decode);
+  *op.sums = SumBlocks(op.layout, *op.grid.codec, pool,
+                       [&](int64_t first, int64_t end) { return DecodeBlockRun(op, first, end); });
+}
+
+void Execute(const EncodeColumnsOp& op, ThreadPool& pool) {
+  pool.ForRuns(op.columns.rows, kStripRows,
+               [&](int64_t first, int64_t end) { EncodeColumnStrip(op, first, end); });
 }
 
 }  // namespace quantd::kernels::cpu

@@ -15,9 +15,10 @@ void Execute(const QuantizeOp& op, ThreadPool& pool);
 void Execute(const DequantizeOp& op, ThreadPool& pool);
 void Execute(const AdjustOp& op, ThreadPool& pool);
 
-// In block_codecs.cc: the forms of those two for a grid with a codec.
+// In block_codecs.cc: the forms of those two for a grid with a codec, and GPTQ for one.
 void EncodeBlocks(const QuantizeOp& op, ThreadPool& pool);
 void DecodeBlocks(const DequantizeOp& op, ThreadPool& pool);
+void Execute(const EncodeColumnsOp& op, ThreadPool& pool);
 
 // In algebra.cc.
 void Execute(const GemmOp& op, ThreadPool& pool);

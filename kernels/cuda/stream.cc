@@ -169,6 +169,7 @@ class CudaStream final : public Stream {
   void Start(const AdjustOp& op) { LaunchKernels(op, "quantd adjust"); }
   void Start(const GemmOp& op) { status_.Update(EnqueueProduct(op)); }
   void Start(const CholeskyOp& op) { status_.Update(EnqueueCholesky(op)); }
+  void Start(const EncodeColumnsOp& /*op*/) {}  // It has no kernel, so Run has refused it.
   void Start(const auto& op) { LaunchKernels(op, "quantd fit"); }
 
   void LaunchKernels(const auto& op, const char* name) {

@@ -40,11 +40,16 @@ class BandSweep {
 
   absl::Status Run(Fitted& fitted) {
     const int64_t rows = weights_.rows;
-    ASSIGN_OR_RETURN(values_, Floats(rows));
+    if (is_codec()) {
+      fitted.blocks.resize(weights_.grid.Bytes(rows * weights_.cols));
+    } else {
+      ASSIGN_OR_RETURN(values_, Floats(rows));
+    }
     ASSIGN_OR_RETURN(errors_, Floats(rows));
     for (int64_t end = rows; end > 0; end -= BandRows(rows))
       RETURN_IF_ERROR(FitBand(std::max<int64_t>(0, end - BandRows(rows)), end, fitted));
     errors_ = nullptr;
+    if (is_codec()) return absl::OkStatus();
 
     std::vector<int64_t> outer(rows);
     for (int64_t i = 0; i < rows; ++i) outer[outputs_.order[i]] = i * weights_.cols;
@@ -56,6 +61,7 @@ class BandSweep {
   }
 
  private:
+  bool is_codec() const { return weights_.grid.codec != nullptr; }
   absl::StatusOr<Buffer> Floats(int64_t rows) { return stream_.Allocate(4 * rows * weights_.cols); }
   float* RowOf(const Buffer& matrix, int64_t row) const {
     return As<float>(matrix) + row * weights_.cols;
@@ -111,6 +117,12 @@ class BandSweep {
     if (is_shifted) {  // GPTQ's errors are from the targets, and later bands need the weights'.
       for (float& value : inverse) value = -value;
       RETURN_IF_ERROR(add_shift(RowOf(errors_, first)));
+    }
+    if (is_codec()) {
+      const int64_t bytes = weights_.grid.Bytes(cols);
+      for (int64_t i = 0; i < count; ++i)
+        std::copy_n(&fitted.blocks[i * bytes], bytes, &whole.blocks[outputs_.order[first + i] * bytes]);
+      return absl::OkStatus();
     }
     KeepRanges(fitted, first, end, whole);
     const std::vector<int64_t> outer = Offsets(count, cols), inner = Offsets(cols, 1);

@@ -1,7 +1,9 @@
 #include "kernels/fitting/gptq.h"
 
 #include <algorithm>
+#include <ranges>
 
+#include "absl/functional/function_ref.h"
 #include "kernels/base/status.h"
 #include "kernels/fitting/scale_search.h"
 
@@ -20,17 +22,22 @@ constexpr int64_t kRunColumns = 64;
 constexpr int64_t kPanelColumns = 384;
 
 // Rising in signal, by groups and within each.
-std::vector<int64_t> OrderBySignal(const std::vector<double>& signal, int64_t group) {
+std::vector<int64_t> OrderBySignal(const std::vector<double>& signal,
+                                   const std::vector<int64_t>& groups) {
   std::vector<int64_t> order = Offsets(std::ssize(signal), 1);
-  if (group == 0) {
+  if (groups.empty()) {
     std::ranges::reverse(order);
     return order;
   }
-  std::vector<double> totals(signal.size() / group);
-  for (const int64_t channel : order) totals[channel / group] += signal[channel];
-  std::ranges::stable_sort(order, {}, [&](int64_t channel) {
-    return std::tuple(totals[channel / group], channel / group, signal[channel]);
-  });
+  std::ranges::stable_sort(order, {}, [&](int64_t channel) { return signal[channel]; });
+  for (const int64_t group : groups | std::views::reverse) {
+    std::vector<double> totals(signal.size() / group);
+    for (size_t channel = 0; channel < signal.size(); ++channel)
+      totals[channel / group] += signal[channel];
+    std::ranges::stable_sort(order, {}, [&](int64_t channel) {
+      return std::pair(totals[channel / group], channel / group);
+    });
+  }
   return order;
 }
 
@@ -43,20 +50,47 @@ class ColumnSweep {
         hessian_(hessian),
         search_(search),
         stream_(stream),
-        searches_runs_(search && weights.block_cols <= kMaxRunColumns),
+        searches_runs_((search || weights.grid.codec != nullptr) && weights.block_cols <= kMaxRunColumns),
         run_(searches_runs_ ? weights.block_cols : kRunColumns),
         panel_(kPanelColumns / run_ * run_) {}
 
   absl::Status Run(Fitted& fitted, float* errors) {
-    RETURN_IF_ERROR(Upload(fitted));
+    ASSIGN_OR_RETURN(diagonal_, Keep<float>(stream_.UploadArray(hessian_.diagonal)));
     RETURN_IF_ERROR(GatherColumns());
+    return weights_.grid.codec != nullptr ? Encode(fitted, errors) : ChooseRanges(fitted, errors);
+  }
+
+ private:
+  // Rounds a run of columns that starts at `first`, and leaves its errors.
+  using RoundRun = absl::FunctionRef<void(const ColumnRun& run, int64_t first, float* errors)>;
+
+  absl::Status Encode(Fitted& fitted, float* errors) {
+    const int64_t row_bytes = weights_.grid.Bytes(weights_.cols);
+    ASSIGN_OR_RETURN(const Buffer blocks, stream_.Allocate(weights_.rows * row_bytes));
+    ASSIGN_OR_RETURN(const Buffer channels, stream_.UploadArray(hessian_.order));
+    const auto encode = [&](const ColumnRun& run, int64_t first, float* own_errors) {
+      stream_.Run(EncodeColumnsOp{run, weights_.grid, As<int64_t>(channels) + first, blocks.get(),
+                                  row_bytes, own_errors});
+    };
+    RETURN_IF_ERROR(RoundAll(encode, errors));
+    fitted.blocks.resize(weights_.rows * row_bytes);
+    stream_.ReadArray(blocks.get(), fitted.blocks);
+    return stream_.Finish();
+  }
+
+  absl::Status ChooseRanges(Fitted& fitted, float* errors) {
+    RETURN_IF_ERROR(Upload(fitted));
     const bool compensates = hessian_.unit_upper != nullptr;
     if (search_ && !(searches_runs_ && compensates)) {
       for (int64_t first = 0; first < weights_.cols; first += weights_.block_cols)
         Search(Columns(first, first + weights_.block_cols));
     }
     if (compensates) {
-      RETURN_IF_ERROR(RoundAll(errors));
+      const auto round = [&](const ColumnRun& run, int64_t /*first*/, float* own_errors) {
+        if (searches_runs_) Search(run);
+        stream_.Run(RoundColumnsOp{run, blocks_, own_errors});
+      };
+      RETURN_IF_ERROR(RoundAll(round, errors));
       ASSIGN_OR_RETURN(fitted.values, stream_.Allocate(4 * weights_.rows * weights_.cols));
       RETURN_IF_ERROR(ToStoredOrder(columns_, As<float>(fitted.values)));
     }
@@ -66,7 +100,6 @@ class ColumnSweep {
     return stream_.Finish();
   }
 
- private:
   template <class T>
   absl::StatusOr<T*> Keep(absl::StatusOr<Buffer> buffer) {
     RETURN_IF_ERROR(buffer.status());
@@ -95,7 +128,6 @@ class ColumnSweep {
     std::vector<int64_t> column_blocks = hessian_.order;
     for (int64_t& channel : column_blocks) channel /= weights_.block_cols;
     ASSIGN_OR_RETURN(column_blocks_, Keep<int64_t>(stream_.UploadArray(column_blocks)));
-    ASSIGN_OR_RETURN(diagonal_, Keep<float>(stream_.UploadArray(hessian_.diagonal)));
     const std::vector<float> stretches = Stretches(weights_.grid);
     candidates_ = static_cast<int>(stretches.size());
     ASSIGN_OR_RETURN(stretches_, Keep<float>(stream_.UploadArray(stretches)));
@@ -133,14 +165,14 @@ class ColumnSweep {
             .rows = weights_.rows,
             .weights = columns_ + first * weights_.rows,
             .diagonal = diagonal_ + first,
-            .blocks = column_blocks_ + first};
+            .blocks = column_blocks_ != nullptr ? column_blocks_ + first : nullptr};
   }
 
   void Search(const ColumnRun& run) {
     stream_.Run(SearchScalesOp{run, blocks_, stretches_, candidates_});
   }
 
-  absl::Status RoundAll(float* stored_errors) {
+  absl::Status RoundAll(RoundRun round, float* stored_errors) {
     const int64_t rows = weights_.rows;
     const int64_t cols = weights_.cols;
     const Operand<float> unit_upper{As<float>(hessian_.unit_upper), cols};
@@ -172,8 +204,7 @@ class ColumnSweep {
         ColumnRun run = Columns(first, end);
         run.compensation = end < cols ? compensation(first) : nullptr;
         run.unit_upper = unit_upper.From(first, first);
-        if (searches_runs_) Search(run);
-        stream_.Run(RoundColumnsOp{run, blocks_, errors + first * rows});
+        round(run, first, errors + first * rows);
       }
     }
     return stored_errors == nullptr ? stream_.Finish() : ToStoredOrder(errors, stored_errors);
@@ -208,7 +239,7 @@ std::vector<float> FactoredHessian::Importance() const {
 
 FactoredHessian Uncompensated(const std::vector<double>& signal) {
   const double median = PositiveMedian(signal);
-  FactoredHessian hessian{OrderBySignal(signal, 0), {}};
+  FactoredHessian hessian{OrderBySignal(signal, {}), {}};
   for (const int64_t channel : hessian.order)
     hessian.diagonal.push_back(static_cast<float>(signal[channel] / median + kLeastImportance));
   return hessian;
@@ -216,10 +247,10 @@ FactoredHessian Uncompensated(const std::vector<double>& signal) {
 
 // The damping is a share of the median signal. The paper takes the mean, but then one outlying
 // channel can make the damping drown all the others.
-absl::StatusOr<FactoredHessian> Factorise(const Gram& gram, int64_t group, double damping,
+absl::StatusOr<FactoredHessian> Factorise(const Gram& gram, const std::vector<int64_t>& groups, double damping,
                                           Stream& stream) {
   const int64_t width = gram.width();
-  FactoredHessian hessian{OrderBySignal(gram.signal, group), std::vector<float>(width), nullptr,
+  FactoredHessian hessian{OrderBySignal(gram.signal, groups), std::vector<float>(width), nullptr,
                           damping};
   ASSIGN_OR_RETURN(hessian.unit_upper, stream.AllocateSparse(4 * width * width));
   auto* factor = As<float>(hessian.unit_upper);
@@ -260,7 +291,9 @@ int64_t FitBytes(const WeightMatrix& weights, bool search) {
       ColumnRunBytes(std::min(kMaxRunColumns, weights.cols), weights.rows, /*is_compensated=*/true);
   const int64_t searching =
       !search ? 0 : ColumnRunBytes(weights.block_cols, weights.rows, /*is_compensated=*/false);
-  return matrix + std::max(rounding, searching) +
+  const int64_t encoded =
+      weights.grid.codec != nullptr ? 2 * weights.grid.Bytes(weights.rows * weights.cols) : 0;
+  return matrix + std::max(rounding, searching) + encoded +
          40 * (weights.blocks() + weights.rows + weights.cols);
 }
 

@@ -43,11 +43,11 @@ struct FactoredHessian {
 // For rounding to nearest, where each channel counts by its `signal`, the diagonal of H.
 FactoredHessian Uncompensated(const std::vector<double>& signal);
 
-// If `group` is above 0, channels with more signal are rounded sooner (the paper's code calls that
-// act-order), as far as that keeps each run of `group` channels together. The damping rises until H
-// can be factorised. InvalidArgument if it never can.
-absl::StatusOr<FactoredHessian> Factorise(const Gram& gram, int64_t group, double damping,
-                                          Stream& stream);
+// If there are `groups`, channels with more signal are rounded sooner (the paper's code calls that
+// act-order), as far as that keeps the runs of each of those sizes together. Each size divides the
+// one before it. The damping rises until H can be factorised. InvalidArgument if it never can.
+absl::StatusOr<FactoredHessian> Factorise(const Gram& gram, const std::vector<int64_t>& groups,
+                                          double damping, Stream& stream);
 // The most memory that it takes, with its result.
 int64_t FactoriseBytes(int64_t width);
 
@@ -59,12 +59,15 @@ struct Fitted {
   // The compensated weights, in F32 and with the factors applied. Null if they are the weight's
   // own.
   Buffer values = nullptr;
+  // For a block codec, in place of all the above: the encoded weight, since no range gives it.
+  std::vector<std::byte> blocks = {};
 };
 
 // Compensates the weights for rounding with the scales of the ranges in `fitted`. With `search` it
 // chooses each block's range too, when its turn comes. That needs blocks of one row, whose channels
-// are together in the Hessian's order. If errors are compensated, `errors` may be device memory
-// for the weights less their rounded values, laid out as `fitted.values` is.
+// are together in the Hessian's order. A block codec always searches, and must compensate. If
+// errors are compensated, `errors` may be device memory for the weights less their rounded values,
+// laid out as `fitted.values` is.
 absl::Status Fit(const WeightMatrix& weights, const FactoredHessian& hessian, bool search,
                  Fitted& fitted, Stream& stream, float* errors = nullptr);
 // The most memory that it takes, with its result.

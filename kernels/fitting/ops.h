@@ -218,4 +218,15 @@ struct SearchScalesOp {
   int candidates = 0;
 };
 
+// For columns that make up one block of a codec in each row, with each of its groups together:
+// searches for its scales and rounds it, as those two do, and encodes it. Changes no weight.
+struct EncodeColumnsOp {
+  ColumnRun columns;  // It compensates. `blocks` is not read.
+  Grid grid;
+  const int64_t* channels = nullptr;  // Which of a row's channels each column is.
+  std::byte* blocks = nullptr;        // All those of the weight,
+  int64_t row_bytes = 0;              // with so many bytes for each row.
+  float* errors = nullptr;            // As RoundColumnsOp's.
+};
+
 }  // namespace quantd::kernels

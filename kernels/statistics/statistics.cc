@@ -221,6 +221,12 @@ void Statistics::Merge(const Statistics& other) {
 
 int64_t Statistics::MaxRows() const { return rows.empty() ? 0 : std::ranges::max(rows); }
 
+std::vector<double> Statistics::GramDiagonal() const {
+  std::vector<double> diagonal(gram.empty() ? 0 : spec.width);
+  for (size_t i = 0; i < diagonal.size(); ++i) diagonal[i] = gram[i * (i + 1) / 2 + i];
+  return diagonal;
+}
+
 std::vector<float> Statistics::Magnitudes() const {
   std::vector<float> magnitudes(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) magnitudes[i] = std::max({0.0F, -min[i], max[i]});

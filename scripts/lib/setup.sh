@@ -93,6 +93,13 @@ need_quantd() {
   export PYTHONPATH=$PWD/client/python PATH=$PWD/build/bin:$PATH
 }
 
+# Sets LLAMA_CPP to the folder with its bin/ and lib/.
+need_llama_cpp() {
+  export LLAMA_CPP=$cache/ggml
+  [[ -x $LLAMA_CPP/bin/llama-quantize ]] ||
+    micromamba create --quiet --yes --prefix "$LLAMA_CPP" --channel conda-forge 'llama.cpp=*=cpu*' >&2
+}
+
 # Sets VLLM_PYTHON. vLLM needs other releases of some packages, and shares the large ones.
 need_vllm() {
   local where='import site; print(site.getsitepackages()[0])'

@@ -101,15 +101,13 @@ absl::StatusOr<Fit> Fit::Create(const MethodRequest& request, const Scheme& sche
       fit.output_damping_,
       Within(request.Label(), Option<double>("output_damping", gptq.has_output_damping(),
                                              gptq.output_damping(), {0.3, 1e-9, 1e6})));
-  if (fit.gptq_ && scheme.is_codec())
-    return Invalid("%s: gptq is not for codecs; remove one or the other", request.Label());
 
   const NeededStatistics needed = NeededStatistics::Of(request.rule);
   if (needed.empty() && request.rule.has_measure_output()) return fit;
   for (BlockLayer& layer : layers) {
     if (needed.importance.empty()) break;
-    ASSIGN_OR_RETURN(auto ranges, request.input.FindRanges(layer.pass.input.layer));
-    if (ranges && ranges->spec.moments && IsFor(*ranges, layer)) layer.signal = std::move(ranges);
+    ASSIGN_OR_RETURN(auto moments, request.input.FindMoments(layer.pass.input.layer));
+    if (moments && IsFor(*moments, layer)) layer.signal = std::move(moments);
   }
   RETURN_IF_ERROR(FindGrams(request, needed, layers));
   for (BlockLayer& layer : layers) {
@@ -143,6 +141,7 @@ bool Fit::CanCrossRows(const BlockLayer& layer) const {
 int64_t Fit::Reserve(const BlockLayer& layer, const std::optional<OutputGram>& outputs,
                      Plan& plan) const {
   if (!Searches(layer) && !Compensates(layer)) return 0;
+  if (layer.pass.grid.codec != nullptr && !Compensates(layer)) return 4 * layer.inputs();
   plan.Needs(kernels::RoundColumnsOp{});
   if (Compensates(layer)) plan.Needs(kernels::CholeskyOp{});
   const int64_t fitting =
@@ -162,9 +161,12 @@ absl::StatusOr<kernels::FactoredHessian> Fit::HessianOf(const BlockLayer& layer,
   ASSIGN_OR_RETURN(const kernels::Gram gram,
                    io.input->Gram(layer.gram.value(), UnitInput::Basis::kTransformed, io.stream));
   // A block's scale is searched for when its turn comes, so its channels must stay together.
-  const int64_t group = !orders_ ? 0 : searches_ ? layer.Matrix().block_cols : 1;
+  const int64_t block = layer.Matrix().block_cols;
+  std::vector<int64_t> groups = {searches_ ? block : 1};
+  if (const kernels::BlockCodec* codec = layer.pass.grid.codec) groups = {block, codec->group};
+  if (!orders_) groups.clear();
   return Within(layer.pass.input.Label(),
-                kernels::Factorise(gram, group, layer.damping, io.stream));
+                kernels::Factorise(gram, groups, layer.damping, io.stream));
 }
 
 absl::Status Fit::Choose(const BlockLayer& layer, const std::vector<float>& factors, Cache& cache,
@@ -179,7 +181,7 @@ absl::Status Fit::Choose(const BlockLayer& layer, const std::vector<float>& fact
     cache = {key, {}};
     ASSIGN_OR_RETURN(cache.hessian, HessianOf(layer, io));
   }
-  if (matrix.grid.codec != nullptr) {  // It makes its own search.
+  if (matrix.grid.codec != nullptr && !Compensates(layer)) {  // It makes its own search.
     ASSIGN_OR_RETURN(choice.importance, io.stream.UploadArray(cache.hessian.Importance()));
     data.importance = kernels::As<float>(choice.importance);
     return absl::OkStatus();
@@ -203,16 +205,8 @@ absl::Status Fit::Choose(const BlockLayer& layer, const std::vector<float>& fact
   choice.ranges = {std::move(fitted.min), std::move(fitted.max)};
   data.ranges = &choice.ranges;
   data.channel_scales = fitted.channel_scales;
-  if (fitted.values == nullptr) return absl::OkStatus();
+  if (!Compensates(layer)) return absl::OkStatus();
 
-  data.held = &fitted.values;
-  data.factors = {};
-  choice.pass.input.dtype = DType::kF32;
-  absl::Status finite =
-      Measure(io, choice.pass.input, {fitted.values.get(), DType::kF32, layout}).status();
-  if (absl::IsInvalidArgument(finite))
-    return Invalid("%s overflows F32 under gptq; raise the damping, or remove gptq",
-                   weight.Label());
   v1::LayerReport& report = plan_->Report(weight.layer);
   report.mutable_output()->set_damping(cache.hessian.damping);
   report.mutable_output()->set_across_rows(crosses_rows);
@@ -221,6 +215,18 @@ absl::Status Fit::Choose(const BlockLayer& layer, const std::vector<float>& fact
         absl::StrFormat("damping rose from %g to %g before the Gram matrix could be factorised",
                         layer.damping, cache.hessian.damping));
   }
+  if (matrix.grid.codec != nullptr) {
+    data.blocks = fitted.blocks;
+    return absl::OkStatus();
+  }
+  data.held = &fitted.values;
+  data.factors = {};
+  choice.pass.input.dtype = DType::kF32;
+  absl::Status finite =
+      Measure(io, choice.pass.input, {fitted.values.get(), DType::kF32, layout}).status();
+  if (absl::IsInvalidArgument(finite))
+    return Invalid("%s overflows F32 under gptq; raise the damping, or remove gptq",
+                   weight.Label());
   return finite;
 }
 

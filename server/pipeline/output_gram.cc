@@ -54,7 +54,7 @@ absl::StatusOr<kernels::FactoredHessian> OutputGram::Factorise(double damping,
   ASSIGN_OR_RETURN(const kernels::Buffer packed,
                    stream.Mirror(std::as_writable_bytes(std::span(received.packed))));
   const kernels::Gram gram{kernels::As<float>(packed), 1, gradient_scales_, received.diagonal};
-  return Within(gram_.Label(), kernels::Factorise(gram, /*group=*/1, damping, stream));
+  return Within(gram_.Label(), kernels::Factorise(gram, /*groups=*/{1}, damping, stream));
 }
 
 }  // namespace quantd::server

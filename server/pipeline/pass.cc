@@ -71,6 +71,10 @@ void Pass::Reserve(Plan& plan, bool has_ranges, bool is_held) const {
 }
 
 absl::StatusOr<kernels::ErrorSums> RunPass(const Pass& pass, PassData data, Exchange& io) {
+  if (!data.blocks.empty()) {
+    RETURN_IF_ERROR(io.send(pass.codes, data.blocks));
+    return kernels::ErrorSums{};
+  }
   kernels::Buffer received;
   Ranges measured;
   if (pass.MeasuresWhole() && data.ranges == nullptr) {

@@ -1,4 +1,4 @@
-// The stage that rounds and packs, behind every method. Nothing else writes codes.
+// The stage that rounds and packs, behind every method. Nothing else sends codes.
 #pragma once
 
 #include <optional>
@@ -36,6 +36,8 @@ struct PassData {
   kernels::Factors factors = {};               // For the whole tensor.
   std::span<const float> channel_scales = {};  // For LPBQ. If empty, they follow from the ranges.
   const float* importance = nullptr;           // For a block codec: of each column, on the device.
+  // For a block codec whose fit has encoded it. The pass sends them, and measures nothing.
+  Bytes blocks = {};
 };
 
 absl::StatusOr<kernels::ErrorSums> RunPass(const Pass& pass, PassData data, Exchange& io);

@@ -13,12 +13,24 @@
 namespace quantd::server {
 namespace {
 
-using kernels::TriangleSize;
-
-UnitInput::Found EntryOf(const Input& gram) {
-  UnitInput::Found found{.spec = {.width = WidthOfGram(gram), .gram = true}};
-  found.entry.mutable_key()->set_layer(gram.layer);
+UnitInput::Found EntryOf(const Input& given) {
+  UnitInput::Found found{.spec = {.width = given.elements, .moments = true}};
+  if (given.role == wire::kInputGramRole) found.spec = {.width = WidthOfGram(given), .gram = true};
+  found.entry.mutable_key()->set_layer(given.layer);
   return found;
+}
+
+absl::StatusOr<Input> TakeSquares(Plan& plan, const v1::Consumer& target) {
+  ASSIGN_OR_RETURN(Input squares, plan.TakeStatistics(target.layer(), wire::kInputSquaresRole));
+  ASSIGN_OR_RETURN(const Input weight, plan.Describe(target.layer(), "weight"));
+  if (weight.shape.size() != 2 || squares.shape != Shape{weight.shape[wire::InputAxis(target)]}) {
+    return Invalid("%s has shape %s, and its weight %s; give one for each input of a matrix",
+                   squares.Label(), ShapeString(squares.shape), ShapeString(weight.shape));
+  }
+  if (plan.Has(target.layer(), wire::kInputGramRole))
+    return Invalid("%s is the diagonal of its input_gram; send only that", squares.Label());
+  plan.Hold(squares.bytes + 64 * squares.elements, Memory::kHost);
+  return squares;
 }
 
 std::vector<double> Rescaled(std::vector<double> signal, const std::vector<float>& scales) {
@@ -32,13 +44,11 @@ std::vector<double> Rescaled(std::vector<double> signal, const std::vector<float
 // as much of that range below the largest as is safe.
 UnitInput::Loaded UnitInput::InSinglePrecision(const Id& id, Statistics statistics) {
   constexpr int kLargestExponent = 100;
+  std::vector<double> diagonal = statistics.GramDiagonal();
   const std::vector<double> gram = std::exchange(statistics.gram, {});
   Loaded loaded{id, std::move(statistics)};
-  loaded.signal = loaded.statistics.sum_squares;
+  loaded.signal = gram.empty() ? loaded.statistics.sum_squares : std::move(diagonal);
   if (gram.empty()) return loaded;
-  loaded.signal.resize(loaded.statistics.spec.width);
-  for (int64_t i = 0; i < std::ssize(loaded.signal); ++i)
-    loaded.signal[i] = gram[TriangleSize(i) + i];
   int exponent = 0;
   std::frexp(std::max(std::ranges::max(loaded.signal), 1e-200), &exponent);
   loaded.gram_unit = std::ldexp(1.0, exponent - kLargestExponent);
@@ -76,6 +86,11 @@ absl::StatusOr<UnitInput> UnitInput::Create(const std::vector<v1::Consumer>& tar
     input.folded_scale_ = scale;
   }
   for (const v1::Consumer& target : targets) {
+    if (plan.Has(target.layer(), wire::kInputSquaresRole)) {
+      ASSIGN_OR_RETURN(input.given_squares_.emplace_back(), TakeSquares(plan, target));
+    }
+  }
+  for (const v1::Consumer& target : targets) {
     if (!plan.Has(target.layer(), wire::kInputGramRole)) continue;
     ASSIGN_OR_RETURN(Input gram, TakeGram(plan, target.layer(), wire::kInputGramRole));
     input.given_gram_of_[target.layer()] = input.given_grams_.size();
@@ -98,6 +113,14 @@ absl::StatusOr<std::optional<UnitInput::Found>> UnitInput::FindRanges(
   return session_->Find(layer, v1::EntryKey::ROLE_INPUT);
 }
 
+absl::StatusOr<std::optional<UnitInput::Found>> UnitInput::FindMoments(
+    const std::string& layer) const {
+  const auto given = std::ranges::find(given_squares_, layer, &Input::layer);
+  if (given != given_squares_.end()) return EntryOf(*given);
+  ASSIGN_OR_RETURN(std::optional<Found> ranges, FindRanges(layer));
+  return ranges && ranges->spec.moments ? std::move(ranges) : std::nullopt;
+}
+
 absl::StatusOr<std::optional<UnitInput::Found>> UnitInput::FindGram(
     const std::string& layer) const {
   const auto given = given_gram_of_.find(layer);
@@ -115,6 +138,14 @@ absl::Status UnitInput::Receive(Exchange& io) {
     ASSIGN_OR_RETURN(folded_, ReceiveFloats(io, *folded_scale_));
     if (const float least = std::ranges::min(folded_); least <= 0)
       return Invalid("%s holds %g; send it as it was returned", folded_scale_->Label(), least);
+  }
+  for (const Input& input : given_squares_) {
+    ASSIGN_OR_RETURN(const std::vector<float> squares, ReceiveFloats(io, input));
+    if (const float least = std::ranges::min(squares); least < 0)
+      return Invalid("%s holds %g; send the sums of squares of the inputs", input.Label(), least);
+    const Id id = IdOf(EntryOf(input));
+    received_[id] = std::make_shared<Loaded>(
+        Loaded{id, Statistics::Empty({.width = input.elements}), {squares.begin(), squares.end()}});
   }
   for (const Input& gram : given_grams_) {
     ASSIGN_OR_RETURN(ReceivedGram given, ReceiveGram(io, gram));
@@ -140,8 +171,8 @@ std::vector<float> UnitInput::Scales(Basis basis) const {
 
 absl::StatusOr<std::shared_ptr<UnitInput::Loaded>> UnitInput::Load(const Found& entry) {
   const Id id = IdOf(entry);
+  if (received_.contains(id)) return received_.at(id);
   if (entry.spec.gram) {
-    if (received_.contains(id)) return received_.at(id);
     if (gram_ != nullptr && gram_->id == id) return gram_;
     mirrored_.reset();
     mirror_ = nullptr;

@@ -34,7 +34,8 @@ class UnitInput {
   bool was_folded() const { return folded_scale_.has_value(); }
   // The entry with a layer's ranges, and perhaps its moments.
   absl::StatusOr<std::optional<Found>> FindRanges(const std::string& layer) const;
-  // From the call's tensors, or else from the session.
+  // These two are from the call's tensors, or else from the session.
+  absl::StatusOr<std::optional<Found>> FindMoments(const std::string& layer) const;
   absl::StatusOr<std::optional<Found>> FindGram(const std::string& layer) const;
 
   // Tells the plan of the memory that reading an entry's ranges takes.
@@ -82,11 +83,12 @@ class UnitInput {
   Snapshot* session_;
   std::optional<Input> folded_scale_;
   std::vector<Input> given_grams_;
+  std::vector<Input> given_squares_;
   std::map<std::string, size_t> given_gram_of_;  // By layer, a place in those.
 
   std::vector<float> folded_;
   std::vector<float> inverse_;
-  std::map<Id, std::shared_ptr<Loaded>> received_;  // Gram matrices.
+  std::map<Id, std::shared_ptr<Loaded>> received_;  // Those that came with the call.
   std::shared_ptr<Loaded> gram_;                    // The session's that was last used.
   std::map<Id, std::vector<float>> magnitudes_;
   // The Gram matrix that is on the device.

@@ -98,7 +98,7 @@ TEST_P(CpuFittingTest, GptqCompensatesAsItsDerivationSays) {
   const std::vector<float> floats(packed.begin(), packed.end());
   kernels::Gram gram{floats.data()};
   for (int64_t i = 0; i < kWidth; ++i) gram.signal.push_back(packed[i * (i + 3) / 2]);
-  const auto hessian = Must(kernels::Factorise(gram, /*group=*/1, /*damping=*/0.05, *stream));
+  const auto hessian = Must(kernels::Factorise(gram, /*groups=*/{1}, /*damping=*/0.05, *stream));
   auto* upper = kernels::As<float>(hessian.unit_upper);
   for (int64_t i = 0; i < kWidth; ++i) upper[i * kWidth + i] = 1;
 

@@ -32,7 +32,7 @@ struct Model {
 };
 
 // Opens a safetensors file, a shard index, or a folder that holds either. Only
-// the headers are read now. Also reads a Stockfish net, as a quantized model.
+// the headers are read now. Also reads a GGUF file, split or not, and a Stockfish net.
 absl::StatusOr<Model> OpenModel(const std::string& path);
 
 // Which layers of a model are quantized, and why others are not.
@@ -143,6 +143,10 @@ absl::StatusOr<std::unique_ptr<ModelSink>> NewCompressedTensorsSink(
 // Likewise for a model in float, as Dequantize makes of a quantized checkpoint.
 absl::StatusOr<std::unique_ptr<ModelSink>> NewFloatFolderSink(
     const std::string& folder, const CompressedTensorsOptions& options = {});
+
+// Writes a GGUF file, which appears, whole, only on Commit. The model must have been read from
+// one, whose keys it gets.
+absl::StatusOr<std::unique_ptr<ModelSink>> NewGgufSink(const std::string& path);
 
 struct NnueOptions {
   // The Stockfish release, from "15.1" to "17.1". Default: that of the net which

@@ -19,6 +19,8 @@ struct Preset {
 };
 
 const std::vector<Preset>& Presets();
+// Those for a model in a GGUF file, under llama.cpp's names.
+const std::vector<Preset>& GgufPresets();
 
 absl::StatusOr<v1::Recipe> ParseRecipe(const std::string& json);
 // The preset of that name, or else the recipe in that file.

@@ -53,6 +53,9 @@ struct QuantizeOptions {
   // What the report calls these.
   std::string model_name = {};
   std::string recipe_name = {};
+  // The path of an importance matrix of llama.cpp. Block codecs then search by it, and it serves
+  // any other rule in place of a session's moments.
+  std::string imatrix = {};
 };
 
 struct Dequantized {

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "client/model/formats/compressed_tensors/preview.h"
+#include "client/model/formats/gguf/source.h"
 #include "client/model/formats/nnue/nnue.h"
 #include "client/model/formats/nnue/trainer.h"
 #include "kernels/base/status.h"
@@ -36,6 +37,10 @@ constexpr Format kFormats[] = {
      .method = v1::Method::kNnue,
      .arrange = formats::FromTrainer,
      .unarrange = formats::ToTrainer},
+    {.name = "gguf",
+     .ending = ".gguf",
+     .new_sink = [](const std::string& path, const SinkOptions&) { return NewGgufSink(path); },
+     .open = formats::gguf::Open},
 };
 
 // "a, b or c", of the formats that have that field.
@@ -61,7 +66,7 @@ absl::StatusOr<Format> ChooseFormat(const std::string& output, const std::string
     return Invalid("there is no format %s; use %s", Quote(name), Choices(&Format::name));
   if (absl::EndsWithIgnoreCase(output, ".onnx"))
     return Invalid("an .onnx file needs a graph; use the Python module quantd.onnx");
-  for (const char* ending : {".gguf", ".bin", ".pt", ".safetensor"}) {
+  for (const char* ending : {".bin", ".pt", ".safetensor"}) {
     if (!absl::EndsWithIgnoreCase(output, ending)) continue;
     return Invalid("quantd writes no %s files; name a %s file, or a folder", ending,
                    Choices(&Format::ending));
@@ -80,7 +85,8 @@ Format::Sink NewSink(const std::string& output, const Format& format, const Sink
 }
 
 Format::Sink NewFloatSink(const std::string& output, const Model& source) {
-  for (const char* ending : {".nnue", ".onnx", ".gguf", ".bin", ".ckpt", ".pt", ".pth"}) {
+  if (absl::EndsWithIgnoreCase(output, ".gguf")) return NewGgufSink(output);
+  for (const char* ending : {".nnue", ".onnx", ".bin", ".ckpt", ".pt", ".pth"}) {
     if (!absl::EndsWithIgnoreCase(output, ending)) continue;
     return Invalid("dequantizing writes safetensors, not %s; end %s in .safetensors", ending,
                    Quote(output));

@@ -14,6 +14,7 @@
 #include "client/model/report/findings.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
+#include "proto/units.h"
 #include "proto/wire.h"
 #include "quantd/report.h"
 
@@ -167,7 +168,9 @@ absl::StatusOr<v1::Report> RunPlan(const TensorService& service, const v1::Model
   report.mutable_warnings()->Add(warnings.begin(), warnings.end());
   report.mutable_warnings()->Add(job.warnings.begin(), job.warnings.end());
   for (v1::Runtime& runtime : output.Runtimes()) *report.add_runtimes() = std::move(runtime);
-  report.set_model_bytes_before(wire::TotalBytes(Rewrite(job.model).Result({}).tensors));
+  std::vector<v1::TensorHeader> before = Rewrite(job.model).Result({}).tensors;
+  std::erase_if(before, [](const auto& each) { return each.role() == wire::kInputSquaresRole; });
+  report.set_model_bytes_before(wire::TotalBytes(before));
   const auto saved = [&](const v1::Encoding& encoding) {
     return job.selection.for_runtimes ? formats::BytesSavedByPacking(encoding) : 0;
   };
@@ -214,8 +217,8 @@ absl::StatusOr<v1::Report> QuantizeModel(const TensorService& service, const Run
     return Invalid("a least SQNR of %g dB cannot be checked%s", *options.min_sqnr,
                    options.dry_run ? " in a dry run; leave one out" : "; give a finite one");
   }
-  const std::vector<std::string> files = job.model.files;
   ASSIGN_OR_RETURN(job, Prepare(std::move(job), output, options));
+  const std::vector<std::string> files = job.model.files;
   const std::optional<ModelSink::Destination> destination = output.destination();
   if (!options.resume || options.dry_run || files.empty() || !destination)
     return PlanAndRun(service, session, std::move(job), output, options, nullptr);

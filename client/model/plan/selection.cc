@@ -8,6 +8,8 @@
 #include "client/model/conventions.h"
 #include "client/model/formats/compressed_tensors/quantized_source.h"
 #include "client/model/formats/formats.h"
+#include "client/model/formats/gguf/imatrix.h"
+#include "client/model/formats/gguf/mixes.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "proto/units.h"
@@ -85,12 +87,20 @@ absl::StatusOr<Job> Prepare(Job job, ModelSink& output, const QuantizeOptions& o
   }
   RETURN_IF_ERROR(output.Arrange(model));
   RETURN_IF_ERROR(output.Adapt(model, job.recipe, job.units));
+  const bool has_imatrix = !options.imatrix.empty();
+  if (has_imatrix) RETURN_IF_ERROR(formats::gguf::AddImportance(options.imatrix, model));
   ASSIGN_OR_RETURN(Layers layers, LayersOf(model));
   ASSIGN_OR_RETURN(const Selection matched, Match(job.recipe, layers, options.ignore));
   job.selection = matched;
   job.selection.any_group_size = options.target_bits.has_value();
+  ASSIGN_OR_RETURN(auto warnings, formats::gguf::ApplyMixes(model, job.selection));
+  job.warnings.insert(job.warnings.end(), warnings.begin(), warnings.end());
   RETURN_IF_ERROR(output.Select(model, job.selection));
   if (job.selection.rules.empty()) return NothingLeft(matched, job.selection);
+  if (has_imatrix) {
+    ASSIGN_OR_RETURN(warnings, formats::gguf::UseImportance(model, job.selection));
+    job.warnings.insert(job.warnings.end(), warnings.begin(), warnings.end());
+  }
   ASSIGN_OR_RETURN(layers, LayersOf(model));
   LeaveOutStackedExperts(layers, job.units);
   return job;

@@ -30,6 +30,11 @@ constexpr int64_t kGroupSizes[] = {-1, 128, 64, 32};
 constexpr int kFirstWidth = kFirstGroupSize + std::size(kGroupSizes);
 constexpr int kWidths[] = {2, 3, 4, 5, 6, 7};
 constexpr int kFormats = kFirstWidth + std::size(kWidths);
+// A rule with a block codec has these in their place. Each is the best of its size, or the best for
+// rows that do not fill blocks of 256.
+constexpr const char* kCodecs[] = {"q2_k", "q3_k", "iq4_xs", "iq4_nl", "q4_k",
+                                   "q5_0", "q5_k", "q6_k",   "q8_0"};
+static_assert(std::ssize(kCodecs) < kFormats);
 // Well within what RE2 compiles.
 constexpr size_t kMaxPatternBytes = 16'384;
 
@@ -59,6 +64,11 @@ std::optional<v1::Rule> InFormat(v1::Rule rule, int format) {
   v1::PerBlock& method = *rule.mutable_method()->mutable_per_block();
   const bool fp4 = method.format() == v1::NUMBER_FORMAT_FP4_E2M1;
   if (format == kOwn) return rule;
+  if (!method.codec().empty()) {
+    if (format > std::ssize(kCodecs) || method.codec() == kCodecs[format - 1]) return std::nullopt;
+    method.set_codec(kCodecs[format - 1]);
+    return rule;
+  }
   if (format != kEightBits && fp4) return std::nullopt;
   if (format >= kFirstWidth) {
     const int bits = kWidths[format - kFirstWidth];
@@ -112,12 +122,13 @@ absl::StatusOr<std::vector<Group>> GroupsOf(const std::vector<Start>& calls,
     const v1::Method& method = call.rule().method();
     if (method.has_per_block())
       RETURN_IF_ERROR(Within(label, Scheme::Of(method.per_block()).status()));
-    if (!(method.per_block().pack() || method.per_block().has_bits()) ||
+    const v1::PerBlock& options = method.per_block();
+    if (!(options.pack() || options.has_bits() || !options.codec().empty()) ||
         call.rule().has_activations()) {
       return Invalid(
-          "%s: formats can be chosen only for weights with `pack` or `bits`, and no activations; "
-          "start from "
-          "a recipe such as w4a16, w3a16-best or nvfp4, or give the layer a `keep` rule",
+          "%s: formats can be chosen only for weights with `pack`, `bits` or a `codec`, and no "
+          "activations; start from a recipe such as w4a16, w3a16-best, nvfp4 or q4_k_m, or give "
+          "the layer a `keep` rule",
           label);
     }
     for (size_t i = first; i < consumers.size(); ++i) {

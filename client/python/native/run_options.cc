@@ -41,7 +41,8 @@ QuantizeOptions QuantizeOptionsOf(const v1::RunOptions& given) {
                           .writer_wait = absl::Seconds(given.writer_wait()),
                           .allow_partial = given.allow_partial(),
                           .ignore = {given.ignore().begin(), given.ignore().end()},
-                          .assume_ranges = given.assume_ranges()};
+                          .assume_ranges = given.assume_ranges(),
+.imatrix = given.imatrix()};
   if (given.has_units_json()) options.units = ParseUnits(given.units_json());
   if (given.has_min_sqnr()) options.min_sqnr = given.min_sqnr();
   if (given.has_concurrency()) options.concurrency = given.concurrency();

@@ -34,6 +34,7 @@ _AS_THEY_ARE = (
 _CONVERTED: dict[str, Callable[[Any], Any]] = {
     "output": os.fspath,
     "assets": os.fspath,
+    "imatrix": os.fspath,
     "engine": str,
     "group_size": operator.index,
     "concurrency": operator.index,
@@ -54,11 +55,12 @@ def unit_list(units: Units) -> list[dict[str, Any]]:
 class QuantizeOptions(TypedDict, total=False):
     """The keywords of `quantize`. See `Options` for their meanings and defaults."""
 
-    format: Literal["raw", "compressed-tensors", "nnue"] | None
+    format: Literal["raw", "compressed-tensors", "gguf", "nnue"] | None
     group_size: int | None
     ignore: str | Sequence[str]
     units: Units | None
     assets: PathLike | None
+    imatrix: PathLike | None
     engine: str | None
     description: str | None
     min_sqnr: float | None
@@ -83,6 +85,7 @@ class Options:
     ignore: str | Sequence[str] = ()  # Patterns for the layers or modules to leave in float.
     units: Units | None = None  # Default: the session's.
     assets: PathLike | None = None  # The folder with config.json and the tokenizer's files.
+    imatrix: PathLike | None = None  # An importance matrix of llama.cpp, to weigh errors by.
     engine: str | None = None  # For a net: the Stockfish release, such as "15.1".
     description: str | None = None  # For a net's header.
     min_sqnr: float | None = None  # In dB. If a layer is below it, nothing is written.

@@ -79,6 +79,8 @@ struct Statistics {
   int64_t MaxRows() const;
   // max |x| of each channel; 0 where there were no rows.
   std::vector<float> Magnitudes() const;
+  // Each channel's sum of squares, as the Gram matrix has it. Empty without one.
+  std::vector<double> GramDiagonal() const;
 };
 
 }  // namespace quantd

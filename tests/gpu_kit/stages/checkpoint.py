@@ -19,7 +19,7 @@ def _presets_that_round_to_nearest() -> list[str]:
     def printed(*arguments: str) -> str:
         return subprocess.check_output(["quantctl", "presets", *arguments], text=True)
 
-    names = [line.split()[0] for line in printed().splitlines()[1:]]
+    names = [line.split()[0] for line in printed().partition("\n\n")[0].splitlines()[1:]]
     rules = {name: json.loads(printed(name))["rules"] for name in names if name != "nnue"}
     return [name for name in rules if not any("rounding" in rule for rule in rules[name])]
 

@@ -103,6 +103,7 @@ absl::StatusOr<std::string> FindCheckpoint(const std::string& folder) {
   }
   return Error(absl::StatusCode::kNotFound, "%s holds no safetensors file; %s", Quote(folder),
                !ending_in(".bin").empty()    ? "convert its PyTorch pickles (.bin) first"
+               : !ending_in(".gguf").empty() ? "name one of its GGUF files"
                : names.contains("snapshots") ? "name one of the folders under its snapshots/"
                                              : "name the folder of a checkpoint");
 }
@@ -119,6 +120,7 @@ absl::StatusOr<Model> OpenModel(const std::string& path) {
     ASSIGN_OR_RETURN(std::optional<Model> model, format.open(file));
     if (model) return *std::move(model);
   }
+  if (file.ends_with(".gguf")) return Within("not a GGUF file", OpenShard(file));
   return file.ends_with(".nnue") ? Within("not a Stockfish net", OpenShard(file)) : OpenShard(file);
 }
 

@@ -188,7 +188,8 @@ class CommandLine {
     CLI::App& command = Command(app_, "quantize", "Quantize a checkpoint",
                                 [this] { return RunQuantize(service_, quantize_); });
     command
-        .add_option("INPUT", quantize_.input, "A safetensors file, a shard index, their folder, or a GGUF file")
+        .add_option("INPUT", quantize_.input,
+                    "A safetensors file, a shard index, their folder, or a GGUF file")
         ->required();
     command.add_option("-o,--output", quantize_.output,
                        "A .safetensors, .gguf or .nnue file, or a folder for compressed-tensors");
@@ -196,7 +197,7 @@ class CommandLine {
         .add_option("--recipe", quantize_.recipe,
                     "A preset (see `quantctl presets`) or a JSON file")
         ->required();
-    for (const char* flag : {"--text", "--dataset", "--max-kl"}) {
+    for (const char* flag : {"--text", "--dataset", "--max-kl", "--model"}) {
       command.add_option(flag)->group("")->check([](const std::string&) { return kNeedsPython; });
     }
     command.footer(absl::StrCat(
@@ -255,9 +256,9 @@ class CommandLine {
     CLI::App& command = Command(app_, "dequantize", "Turn a quantized model back into floats",
                                 [this] { return RunDequantize(service_, dequantize_); });
     command
-        .add_option(
-            "INPUT", dequantize_.input,
-            "A raw artifact, a GGUF file, a Stockfish net, or a checkpoint in FP8, MXFP4 or compressed-tensors")
+        .add_option("INPUT", dequantize_.input,
+                    "A raw artifact, a GGUF file, a Stockfish net, or a checkpoint in FP8, MXFP4 "
+                    "or compressed-tensors")
         ->required();
     command
         .add_option("-o,--output", dequantize_.output,

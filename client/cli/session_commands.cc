@@ -150,7 +150,8 @@ absl::Status WriteImatrix(Service& service, const SessionCommand& command) {
   ASSIGN_OR_RETURN(const Session session, SessionOf(service, command));
   ASSIGN_OR_RETURN(std::vector<v1::Entry> entries, session.ListEntries(service.call));
   // A Gram matrix has the same on its diagonal, but is far more to read.
-  std::ranges::stable_partition(entries, [](const v1::Entry& entry) { return entry.header().moments(); });
+  std::ranges::stable_partition(entries,
+                                [](const v1::Entry& entry) { return entry.header().moments(); });
   std::map<std::string, formats::gguf::Importance> layers;
   for (const v1::Entry& entry : entries) {
     const v1::EntryKey& key = entry.key();

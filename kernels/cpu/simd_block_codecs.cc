@@ -1,14 +1,57 @@
-// Brings blocks into the lanes of the encoder, and packs what it chose.
+// The block codecs' encoder on vectors: brings a block into each lane, and packs what was chosen.
+#include <array>
+
 #include "kernels/cpu/block_codecs.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd_block_codecs.cc"
 #include "hwy/foreach_target.h"
 // Must follow foreach_target.h.
-#include "kernels/cpu/block_encoder-inl.h"
+#include "kernels/cpu/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::kernels::cpu::HWY_NAMESPACE {
+
+// What scalar_blocks.h defines for one block.
+#define QUANTD_LANES HWY_INLINE
+#define QUANTD_LAMBDA HWY_ATTR
+#define QUANTD_UNROLL HWY_UNROLL(15)
+
+using BlockTag = hn::CappedTag<float, 16>;
+using Lanes = hn::Vec<BlockTag>;
+using Values = Lanes*;
+using hn::Abs;
+using hn::Sqrt;
+using hn::Trunc;
+
+template <class Number>
+HWY_INLINE Lanes All(Number number) {
+  return hn::Set(BlockTag(), static_cast<float>(number));
+}
+HWY_INLINE Lanes Select(hn::Mask<BlockTag> condition, Lanes yes, Lanes no) {
+  return hn::IfThenElse(condition, yes, no);
+}
+HWY_INLINE Lanes AsHalf(Lanes x) {
+  return WidenLanes<DType::kF16>(BlockTag(), NarrowLanes<DType::kF16>(BlockTag(), x));
+}
+HWY_INLINE Lanes BinadeOf(Lanes x) { return hn::And(x, All(INFINITY)); }
+HWY_INLINE Lanes Clamped(Lanes x, float min, float max) {
+  return hn::Round(hn::Min(hn::Max(x, All(min)), All(max)));
+}
+
+#include "kernels/codecs/block_encoder-inl.h"
+
+#undef QUANTD_LANES
+#undef QUANTD_LAMBDA
+#undef QUANTD_UNROLL
+
+// Room for the encoder's arrays.
+struct BlockArrays {
+  std::array<Lanes, kMaxBlockValues> x, weights, codes, restored;
+  std::array<Lanes, kMaxBlockGroups> s, t;
+
+  Work work() { return {x.data(), weights.data(), codes.data(), restored.data()}; }
+};
 
 constexpr int64_t kLanes = hn::MaxLanes(BlockTag());
 using BlockWords = hn::Vec<Words<BlockTag>>;
@@ -22,7 +65,7 @@ HWY_INLINE LaneArray<float> ArrayOf(Lanes lanes) {
 }
 
 // Lane k of `lanes[i]` becomes `starts[k][i]`.
-HWY_INLINE void Transpose(const LaneArray<const float*>& starts, int count, BlockValues& lanes) {
+HWY_INLINE void Transpose(const LaneArray<const float*>& starts, int count, Values lanes) {
   HWY_ALIGN std::array<LaneArray<float>, 16> tile;
   for (int first = 0; first < count; first += std::ssize(tile)) {
     for (int64_t k = 0; k < kLanes; ++k) {
@@ -35,35 +78,30 @@ HWY_INLINE void Transpose(const LaneArray<const float*>& starts, int count, Bloc
 }
 
 // The first `count` lanes' blocks, `stride` bytes apart.
-HWY_INLINE void Pack(const BlockCodec& codec, const BlockChoice& choice, int64_t count,
+HWY_INLINE void Pack(const BlockCodec& codec, const Choice& choice, int64_t count,
                      std::byte* blocks, int64_t stride) {
   const BlockTag d;
   const Words<BlockTag> du;
   std::array<BlockWords, kMaxBlockValues> bytes;
   std::fill_n(bytes.begin(), codec.bytes, hn::Zero(du));
-  const auto word = [&](Lanes x) HWY_ATTR {
-    return hn::BitCast(du, hn::ConvertTo(Ints<BlockTag>(), x));
-  };
+  const auto word = [&](Lanes x)
+                        HWY_ATTR { return hn::BitCast(du, hn::ConvertTo(Ints<BlockTag>(), x)); };
   const auto put_half = [&](Lanes x, int byte) HWY_ATTR {
     bytes[byte] = NarrowLanes<DType::kF16>(d, x);
     bytes[byte + 1] = hn::ShiftRight<8>(bytes[byte]);
   };
   if (codec.scale_type == DType::kF16) {
-    put_half(choice.d, codec.scale_byte);
+    put_half(choice.floats.scale, codec.scale_byte);
   } else {  // Made larger first, since the least are subnormal.
     bytes[codec.scale_byte] =
-        hn::ShiftRight<23>(hn::BitCast(du, choice.d * All(4))) - hn::Set(du, 1);
+        hn::ShiftRight<23>(hn::BitCast(du, choice.floats.scale * All(4))) - hn::Set(du, 1);
   }
-  if (codec.has_offsets()) put_half(choice.m, codec.offset_byte);
-  // By BlockField::Part.
-  const Lanes* const parts[] = {choice.codes.data(), choice.s.data(), choice.t.data()};
-  const int biases[] = {codec.codes.bias, codec.scales.bias, 0};
+  if (codec.has_offsets()) put_half(choice.floats.offset, codec.offset_byte);
   for (const BlockField& field : codec.fields) {
-    const Lanes bias = All(biases[field.part]);
     const BlockWords mask = hn::Set(du, (1U << field.bits) - 1);
     codec.ForEachPlace(field, [&](int index, int byte, int shift) HWY_ATTR {
-      const BlockWords bits =
-          hn::And(hn::ShiftRightSame(word(parts[field.part][index] + bias), field.low_bit), mask);
+      const BlockWords bits = hn::And(
+          hn::ShiftRightSame(word(choice.Biased(codec, field.part, index)), field.low_bit), mask);
       bytes[byte] = hn::Or(bytes[byte], hn::ShiftLeftSame(bits, shift));
     });
   }
@@ -84,14 +122,10 @@ class BlockRun {
     first_ = first_block * codec_.values;
     count_ = count;
     Load();
-    if (op_.importance == nullptr && HasPlainRounding(codec_)) {
-      RoundPlainly(codec_, in_.x, choice_);
-    } else {
-      Weigh();
-      SearchBlocks(codec_, in_, choice_);
-    }
+    const Choice choice =
+        Quantize(codec_, op_.importance != nullptr, block_, arrays_.s.data(), arrays_.t.data());
     if (op_.codes != nullptr) {
-      Pack(codec_, choice_, count, ElementAt(op_.codes, DType::kU8, first_block * codec_.bytes),
+      Pack(codec_, choice, count, ElementAt(op_.codes, DType::kU8, first_block * codec_.bytes),
            codec_.bytes);
     }
     const bool is_as_stored = source_.factors.forward == nullptr && op_.emulated == nullptr;
@@ -102,7 +136,7 @@ class BlockRun {
   // Lanes beyond the last block repeat it.
   int64_t StartOf(int64_t lane) const { return std::min(lane, count_ - 1) * codec_.values; }
 
-  void LoadByColumn(const float* by_column, BlockValues& lanes) const {
+  void LoadByColumn(const float* by_column, Values lanes) const {
     LaneArray<const float*> starts;
     for (int64_t k = 0; k < kLanes; ++k)
       starts[k] = by_column + (first_ + StartOf(k)) % source_.layout.cols;
@@ -116,31 +150,21 @@ class BlockRun {
     });
     LaneArray<const float*> starts;
     for (int64_t k = 0; k < kLanes; ++k) starts[k] = &wide_[StartOf(k)];
-    Transpose(starts, codec_.values, in_.x);
-    if (source_.factors.forward == nullptr) return;
-    LoadByColumn(source_.factors.forward, in_.weights);
-    for (int i = 0; i < codec_.values; ++i) in_.x[i] *= in_.weights[i];
-  }
-
-  // Large weights count for more. The least squared error would clip them, and always towards 0,
-  // which costs a model more than errors of either sign do.
-  void Weigh() {
-    if (op_.importance != nullptr) LoadByColumn(op_.importance, in_.weights);
-    Lanes variance = All(0);
-    for (int i = 0; i < codec_.values; ++i) variance += in_.x[i] * in_.x[i];
-    const Lanes inverse = InverseOf(variance / All(codec_.values));
-    for (int i = 0; i < codec_.values; ++i) {
-      const Lanes size = hn::Sqrt(All(2) + in_.x[i] * in_.x[i] * inverse);
-      in_.weights[i] = op_.importance != nullptr ? in_.weights[i] * size : size;
+    Transpose(starts, codec_.values, block_.x);
+    if (source_.factors.forward != nullptr) {
+      LoadByColumn(source_.factors.forward, block_.weights);
+      for (int i = 0; i < codec_.values; ++i) block_.x[i] *= block_.weights[i];
     }
+    if (op_.importance != nullptr) return LoadByColumn(op_.importance, block_.weights);
+    std::fill_n(block_.weights, codec_.values, All(1));
   }
 
-  // False, with nothing added, if some value may be NaN or out of range.
+  // False, with nothing added, if some value may be NaN or out of range, or its square underflow.
   bool AddByBlock(ErrorSums& sums) const {
     Lanes signal = All(0), noise = signal, largest = signal;
     for (int i = 0; i < codec_.values; ++i) {
-      const Lanes error = in_.x[i] - choice_.restored[i];
-      signal += in_.x[i] * in_.x[i];
+      const Lanes error = block_.x[i] - block_.restored[i];
+      signal += block_.x[i] * block_.x[i];
       noise += error * error;
       largest = hn::Max(largest, hn::Abs(error));
     }
@@ -149,6 +173,7 @@ class BlockRun {
     ErrorSums part;
     for (int64_t k = 0; k < count_; ++k) {
       if (!ErrorSums::RulesOutBad(signals[k] + noises[k], source_.dtype)) return false;
+      if (errors[k] > 0 && std::min(signals[k], noises[k]) < 1e-30F) return false;
       part.Add({.signal = signals[k], .noise = noises[k], .max_error = errors[k]});
     }
     sums.Add(part);
@@ -158,7 +183,7 @@ class BlockRun {
   void AddByElement(ErrorSums& sums) const {
     const DType dtype = source_.dtype;
     for (int i = 0; i < codec_.values; ++i) {
-      const LaneArray<float> restored = ArrayOf(choice_.restored[i]);
+      const LaneArray<float> restored = ArrayOf(block_.restored[i]);
       for (int64_t k = 0; k < count_; ++k) {
         const int64_t index = first_ + StartOf(k) + i;
         float value = restored[k];
@@ -179,8 +204,8 @@ class BlockRun {
   int64_t first_ = 0;  // An element.
   int64_t count_ = 0;  // Of blocks.
   std::array<float, kLanes * kMaxBlockValues> wide_;
-  BlockInputs in_;
-  BlockChoice choice_;
+  BlockArrays arrays_;
+  const Work block_ = arrays_.work();
 };
 
 ErrorSums EncodeBlockRunImpl(const QuantizeOp& op, int64_t first, int64_t end) {
@@ -193,10 +218,14 @@ ErrorSums EncodeBlockRunImpl(const QuantizeOp& op, int64_t first, int64_t end) {
 void EncodeColumnStripImpl(const EncodeColumnsOp& op, int64_t first, int64_t end) {
   const BlockCodec& codec = *op.grid.codec;
   const ColumnRun& run = op.columns;
-  BlockInputs in;
-  BlockChoice choice, in_place;
-  in.unit_upper = run.unit_upper;
-  for (int i = 0; i < codec.values; ++i) in.weights[i] = All(run.diagonal[i]);
+  BlockArrays arrays;
+  std::array<Lanes, kMaxBlockValues> compensation, spare;
+  Work block = arrays.work();
+  block.unit_upper = run.unit_upper.data;
+  block.stride = run.unit_upper.stride;
+  block.compensation = compensation.data();
+  block.spare = spare.data();
+  for (int i = 0; i < codec.values; ++i) block.weights[i] = All(run.diagonal[i]);
   for (; first < end; first += kLanes) {
     const int64_t count = std::min(kLanes, end - first);
     const auto load = [&](const float* columns, int i) HWY_ATTR {
@@ -205,23 +234,17 @@ void EncodeColumnStripImpl(const EncodeColumnsOp& op, int64_t first, int64_t end
       return hn::LoadU(BlockTag(), lanes.data());
     };
     for (int i = 0; i < codec.values; ++i) {
-      in.x[i] = load(run.weights, i);
-      in.compensation[i] = load(run.compensation, i);
+      block.x[i] = load(run.weights, i);
+      block.compensation[i] = load(run.compensation, i);
     }
-    SearchBlocks(codec, in, choice);
-    in_place.d = choice.d;
-    in_place.m = choice.m;
+    const Choice choice =
+        QuantizeCompensated(codec, op.channels, block, arrays.s.data(), arrays.t.data());
     for (int i = 0; i < codec.values; ++i) {
-      const LaneArray<float> errors = ArrayOf(in.x[i] - choice.restored[i]);
+      const LaneArray<float> errors = ArrayOf(block.x[i] - block.restored[i]);
       std::copy_n(errors.begin(), count, op.errors + i * run.rows + first);
-      const int64_t place = op.channels[i] % codec.values;
-      in_place.codes[place] = choice.codes[i];
-      if (codec.groups() == 1) continue;
-      in_place.s[place / codec.group] = choice.s[i / codec.group];
-      in_place.t[place / codec.group] = choice.t[i / codec.group];
     }
     std::byte* blocks = op.blocks + op.channels[0] / codec.values * codec.bytes;
-    Pack(codec, in_place, count, blocks + first * op.row_bytes, op.row_bytes);
+    Pack(codec, choice, count, blocks + first * op.row_bytes, op.row_bytes);
   }
 }
 

@@ -3,8 +3,8 @@
 quantd_library(quantd_no_gpu no_cuda.cc)
 target_link_libraries(quantd_no_gpu PUBLIC quantd_kernels)
 
-set(kernel_sources columns.cu fast_dequantize.cu fast_quantize.cu histogram.cu matrices.cu observe.cu
-                   quantize.cu restore.cu sums.cu)
+set(kernel_sources block_codecs.cu columns.cu fast_dequantize.cu fast_quantize.cu histogram.cu
+                   matrices.cu observe.cu quantize.cu restore.cu sums.cu)
 set(host_sources backend.cc device.cc stream.cc)
 # The tests compile the same files for their emulator.
 list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/ OUTPUT_VARIABLE kernel_paths)

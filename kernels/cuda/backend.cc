@@ -63,8 +63,7 @@ class CudaBackend final : public Backend {
   Backend& host() override { return *host_; }
 
   absl::StatusOr<std::string> RunnerOf(const Op& op) override {
-    if (HasKernels(op)) return Name();
-    if (!NeedsLibraries(op)) return absl::UnimplementedError("the GPU lacks the operation");
+    if (!NeedsLibraries(op)) return Name();
     RETURN_IF_ERROR(CheckedLibraries().status());
     return absl::StrCat(Name(), ", with cuBLAS and cuSOLVER");
   }

@@ -40,5 +40,6 @@ cudaError_t Launch(const UnitFactorOp& op, const Queue& queue);
 cudaError_t Launch(const ScalesOp& op, const Queue& queue);
 cudaError_t Launch(const RoundColumnsOp& op, const Queue& queue);
 cudaError_t Launch(const SearchScalesOp& op, const Queue& queue);
+cudaError_t Launch(const EncodeColumnsOp& op, const Queue& queue);
 
 }  // namespace quantd::kernels::cuda

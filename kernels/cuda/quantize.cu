@@ -2,6 +2,7 @@
 // a scale depends on, one kernel does all four and reads memory once. Other
 // blocks get their ranges and scales in passes of their own. These kernels take
 // any operation, and leave the usual ones to those of fast.h.
+#include "kernels/cuda/block_codecs.h"
 #include "kernels/cuda/encode.cuh"
 #include "kernels/cuda/fast.h"
 
@@ -256,6 +257,9 @@ cudaError_t Launch(const QuantizeOp& op, const Queue& queue) {
       break;
     case Coding::kFloat:
       LaunchQuantize<Coding::kFloat>(op, launcher);
+      break;
+    case Coding::kBlockCodec:
+      EncodeBlocks(op, launcher);
       break;
     default:
       LaunchQuantize<Coding::kFixedPoint>(op, launcher);

@@ -1,4 +1,5 @@
 // The operations that write floats: dequantizing, rescaling and clipping.
+#include "kernels/cuda/block_codecs.h"
 #include "kernels/cuda/fast.h"
 #include "kernels/cuda/sums.cuh"
 
@@ -77,7 +78,9 @@ cudaError_t Launch(const DequantizeOp& op, const Queue& queue) {
   Launcher launcher(queue);
   const bool wide = op.layout.block_cols % kWide == 0 && IsAligned(op.codes) &&
                     IsAligned(op.values) && IsAligned(op.factors);
-  if (!wide || !LaunchFast(op, launcher)) {
+  if (op.grid.codec != nullptr) {
+    DecodeBlocks(op, launcher);
+  } else if (!wide || !LaunchFast(op, launcher)) {
     RunWithSums(launcher, op.layout.rows * op.layout.cols / (wide ? kWide : 1), false, op.sums,
                 wide ? DequantizeKernel<kWide> : DequantizeKernel<1>, op);
   }

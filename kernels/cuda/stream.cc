@@ -112,12 +112,7 @@ class CudaStream final : public Stream {
   }
 
   void Run(const Op& op) override {
-    if (!status_.ok()) return;
-    if (NeedsLibraries(op) || HasKernels(op)) {
-      std::visit([this](const auto& each) { Start(each); }, op);
-    } else {
-      status_ = absl::UnimplementedError("the GPU lacks an operation; use --backend cpu");
-    }
+    if (status_.ok()) std::visit([this](const auto& each) { Start(each); }, op);
   }
 
   void Submit() override {
@@ -169,7 +164,6 @@ class CudaStream final : public Stream {
   void Start(const AdjustOp& op) { LaunchKernels(op, "quantd adjust"); }
   void Start(const GemmOp& op) { status_.Update(EnqueueProduct(op)); }
   void Start(const CholeskyOp& op) { status_.Update(EnqueueCholesky(op)); }
-  void Start(const EncodeColumnsOp& /*op*/) {}  // It has no kernel, so Run has refused it.
   void Start(const auto& op) { LaunchKernels(op, "quantd fit"); }
 
   void LaunchKernels(const auto& op, const char* name) {
@@ -320,14 +314,6 @@ class CudaStream final : public Stream {
 };
 
 }  // namespace
-
-bool HasKernels(const Op& op) {
-  const auto has_codec = [](const auto& each) {
-    if constexpr (requires { each.grid; }) return each.grid.codec != nullptr;
-    return false;
-  };
-  return !NeedsLibraries(op) && !std::visit(has_codec, op);
-}
 
 bool NeedsLibraries(const Op& op) {
   return std::holds_alternative<GemmOp>(op) || std::holds_alternative<CholeskyOp>(op);

@@ -17,8 +17,7 @@ struct StreamOptions {
   std::function<void()> on_close;
 };
 
-// A stream runs an operation by our own kernels, by cuBLAS and cuSOLVER, or not at all.
-bool HasKernels(const Op& op);
+// Whether a stream runs it by cuBLAS or cuSOLVER, rather than by our own kernels.
 bool NeedsLibraries(const Op& op);
 
 // One call's work on a GPU.

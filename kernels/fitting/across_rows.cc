@@ -121,7 +121,8 @@ class BandSweep {
     if (is_codec()) {
       const int64_t bytes = weights_.grid.Bytes(cols);
       for (int64_t i = 0; i < count; ++i)
-        std::copy_n(&fitted.blocks[i * bytes], bytes, &whole.blocks[outputs_.order[first + i] * bytes]);
+        std::copy_n(&fitted.blocks[i * bytes], bytes,
+                    &whole.blocks[outputs_.order[first + i] * bytes]);
       return absl::OkStatus();
     }
     KeepRanges(fitted, first, end, whole);

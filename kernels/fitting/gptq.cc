@@ -50,7 +50,8 @@ class ColumnSweep {
         hessian_(hessian),
         search_(search),
         stream_(stream),
-        searches_runs_((search || weights.grid.codec != nullptr) && weights.block_cols <= kMaxRunColumns),
+        searches_runs_((search || weights.grid.codec != nullptr) &&
+                       weights.block_cols <= kMaxRunColumns),
         run_(searches_runs_ ? weights.block_cols : kRunColumns),
         panel_(kPanelColumns / run_ * run_) {}
 
@@ -247,8 +248,8 @@ FactoredHessian Uncompensated(const std::vector<double>& signal) {
 
 // The damping is a share of the median signal. The paper takes the mean, but then one outlying
 // channel can make the damping drown all the others.
-absl::StatusOr<FactoredHessian> Factorise(const Gram& gram, const std::vector<int64_t>& groups, double damping,
-                                          Stream& stream) {
+absl::StatusOr<FactoredHessian> Factorise(const Gram& gram, const std::vector<int64_t>& groups,
+                                          double damping, Stream& stream) {
   const int64_t width = gram.width();
   FactoredHessian hessian{OrderBySignal(gram.signal, groups), std::vector<float>(width), nullptr,
                           damping};

@@ -21,7 +21,7 @@ struct Operand {
     return transposed ? data[col * stride + row] : data[row * stride + col];
   }
   // The part from that element on.
-  Operand From(int64_t row, int64_t col) const {
+  QUANTD_HOST_DEVICE Operand From(int64_t row, int64_t col) const {
     return {data + (transposed ? col * stride + row : row * stride + col), stride, transposed};
   }
 };

@@ -36,6 +36,7 @@ class FittingTrial {
     RunSweep(IntegerGrid(-8, 7), /*count=*/24, /*is_compensated=*/true);
     RunSweep(FloatGrid(E2M1()), /*count=*/16, /*is_compensated=*/true);
     RunSweep(IntegerGrid(-8, 7), /*count=*/kFittedWidth, /*is_compensated=*/false);
+    for (const BlockCodec& codec : BlockCodecs()) RunCodec(codec);
     RETURN_IF_ERROR(status_);
     return std::move(results_);
   }
@@ -173,6 +174,27 @@ class FittingTrial {
     Collect("rounding errors", errors, count * kRows);
   }
 
+  // The second of a row's two blocks, with its channels in reverse.
+  void RunCodec(const BlockCodec& codec) {
+    const int64_t count = codec.values, row_bytes = int64_t{2} * codec.bytes;
+    std::vector<float> unit_upper = Quarters(count * (count + 3), -0.25, 0.25);
+    for (float& share : unit_upper) share /= 8;
+    const ColumnRun run{.count = count,
+                        .rows = kRows,
+                        .weights = OnDevice(Quarters(count * kRows, -8, 8)),
+                        .compensation = OnDevice(Quarters(count * kRows, -1, 1)),
+                        .unit_upper = {OnDevice(unit_upper), count + 3},
+                        .diagonal = OnDevice(Quarters(count, 0.25, 1))};
+    std::vector<int64_t> channels = Offsets(count, 1);
+    for (int64_t& channel : channels) channel = 2 * count - 1 - channel;
+    auto* blocks = Zeros<uint8_t>(kRows * row_bytes);
+    float* errors = Zeros(count * kRows);
+    Issue(EncodeColumnsOp{run, CodecGrid(codec), OnDevice(channels),
+                          reinterpret_cast<std::byte*>(blocks), row_bytes, errors});
+    Collect(codec.name, blocks, kRows * row_bytes);
+    Collect("a block codec's errors", errors, count * kRows);
+  }
+
   Stream& stream_;
   std::mt19937 random_{0};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
   absl::Status status_;
@@ -181,7 +203,7 @@ class FittingTrial {
 };
 
 absl::StatusOr<std::vector<Result>> ResultsOf(Backend& backend) {
-  constexpr int64_t kBytes = int64_t{4} << 20;
+  constexpr int64_t kBytes = int64_t{8} << 20;
   ASSIGN_OR_RETURN(const auto stream, backend.NewStream(kBytes));
   return FittingTrial(*stream).Run();
 }

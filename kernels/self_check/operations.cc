@@ -99,12 +99,13 @@ constexpr UsualCase kUsualCases[] = {
 
 constexpr Adjustment kAdjustments[] = {Adjustment::kMultiply, Adjustment::kDivide,
                                        Adjustment::kDivideOnePlus, Adjustment::kClip};
-// After the schemes and the adjustments come these, and then the usual cases.
+// After the schemes and the adjustments come these, the usual cases, and the block codecs.
 constexpr const char* kOtherKinds[] = {"range",   "range",   "column range",
                                        "moments", "convert", "histogram"};
 constexpr uint32_t kFirstUsualKind =
     std::size(kSchemes) + std::size(kAdjustments) + std::size(kOtherKinds);
-constexpr uint32_t kKinds = kFirstUsualKind + std::size(kUsualCases);
+constexpr uint32_t kFirstCodecKind = kFirstUsualKind + std::size(kUsualCases);
+constexpr uint32_t kKinds = kFirstCodecKind + kBlockCodecCount;
 constexpr DType kFloatTypes[] = {DType::kF32, DType::kF16, DType::kBF16};
 static_assert(kConformanceCycle == kKinds * std::size(kFloatTypes));
 
@@ -131,6 +132,8 @@ class Case {
     const size_t adjustment = kind_ - std::size(kSchemes);
     if (kind_ < std::size(kSchemes)) {
       QuantizeAnyhow(kSchemes[kind_]);
+    } else if (kind_ >= kFirstCodecKind) {
+      QuantizeInBlocks(BlockCodecs()[kind_ - kFirstCodecKind]);
     } else if (kind_ >= kFirstUsualKind) {
       QuantizeAsUsual(kUsualCases[kind_ - kFirstUsualKind]);
     } else if (adjustment < std::size(kAdjustments)) {
@@ -184,7 +187,8 @@ class Case {
 
   // Device memory that ends with the tensor, which is sometimes unaligned.
   std::byte* Place(int64_t bytes, bool may_misalign) {
-    const int64_t offset = may_misalign && kind_ < kFirstUsualKind && OneIn(6) ? 1 + Below(7) : 0;
+    const bool is_usual = kind_ >= kFirstUsualKind && kind_ < kFirstCodecKind;
+    const int64_t offset = may_misalign && !is_usual && OneIn(6) ? 1 + Below(7) : 0;
     absl::StatusOr<Buffer> buffer = stream_.Allocate(offset + bytes);
     status_.Update(buffer.status());
     return buffer.ok() ? buffers_.emplace_back(*std::move(buffer)).get() + offset : nullptr;
@@ -396,6 +400,24 @@ class Case {
     Expect("emulated values", op.emulated, value_bytes);
     Restore({op.codes, grid, op.source.layout, op.scales, op.rule.type, op.rule.global_scale,
              op.zero_points, op.source.factors});
+  }
+
+  void QuantizeInBlocks(const BlockCodec& codec) {
+    description_ = codec.name;
+    const Shape shape = {1 + Below(9), codec.values * (1 + Below(2 + 600 / codec.values))};
+    const Blocking blocking = Describe(Blocking::Create(shape, {1, codec.values}).value());
+    QuantizeOp op{DrawSource(blocking, false), CodecGrid(codec)};
+    const BlockLayout& layout = op.source.layout;
+    if (OneIn(3)) op.source.factors = DrawFactors(layout, false);
+    if (round_ % 2 == 0) op.importance = DrawFactors(layout, false).forward;
+    const int64_t code_bytes = op.grid.Bytes(blocking.elements());
+    const int64_t value_bytes = blocking.elements() * ElementBytes(dtype_);
+    op.codes = Place(code_bytes, true);
+    if (OneIn(4)) op.emulated = Place(value_bytes, true);
+    if (!IssueWithSums(op)) return;
+    Expect("blocks", op.codes, code_bytes);
+    Expect("emulated values", op.emulated, value_bytes);
+    Restore({.codes = op.codes, .grid = op.grid, .layout = layout, .factors = op.source.factors});
   }
 
   void Convert() {

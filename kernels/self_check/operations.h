@@ -15,7 +15,7 @@ namespace quantd::kernels {
 absl::Status CheckConformance(uint32_t number, Backend& reference, Backend& subject);
 
 // Any run of this many cases has every kind of case in every type.
-inline constexpr uint32_t kConformanceCycle = 141;
+inline constexpr uint32_t kConformanceCycle = 180;
 // The cases from 0 up to this reach every CUDA kernel.
 inline constexpr uint32_t kStartUpCases = 2 * kConformanceCycle;
 

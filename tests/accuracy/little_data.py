@@ -76,7 +76,9 @@ def predictions(model, batches):
 
 
 def main():
-    listed = subprocess.check_output(["quantctl", "presets"], text=True).partition("\n\n")[0].split()
+    listed = (
+        subprocess.check_output(["quantctl", "presets"], text=True).partition("\n\n")[0].split()
+    )
     presets = [name.removesuffix("-best") for name in listed if name.endswith("-best")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)

@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 
+import gguf_speeds
 import kernel_speeds
 import large_models
 import service
@@ -47,7 +48,7 @@ def main():
     return int(options.check and bool(unrun or not all(line["met"] for line in lines)))
 
 
-SUITES = kernel_speeds.SUITES | service.SUITES | large_models.SUITES
+SUITES = kernel_speeds.SUITES | service.SUITES | gguf_speeds.SUITES | large_models.SUITES
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -108,6 +108,7 @@ class Process:
 
     def __call__(self):
         shutil.rmtree(self.output, ignore_errors=True)
+        self.output.unlink(missing_ok=True)
         subprocess.run(["sync"], check=True)
         # A child of this process would count this one's memory as its own.
         with tempfile.NamedTemporaryFile("r") as figures:

@@ -138,7 +138,7 @@ TEST_F(GpuTest, TheStartUpCheckRunsEveryKernel) {
   Use({.serial = 2});
   ASSERT_OK(NewGpu());
   // scripts/check-cuda holds this count to nvcc's.
-  EXPECT_EQ(simt::ReadCounters().kernels.size(), /*kernels=*/69);
+  EXPECT_EQ(simt::ReadCounters().kernels.size(), /*kernels=*/72);
 }
 
 TEST_F(GpuTest, RunningOutOfMemoryAnywhereFailsOnlyThatCall) {

@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <random>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "kernels/blocking.h"
@@ -88,6 +89,10 @@ class Timings {
     TimeQuantize(
         "fp8, square blocks",
         {Blocks({std::min<int64_t>(rows_, 128), 128}), FloatGrid(E4M3()), {.divisor = 448}});
+    for (const BlockCodec& codec : BlockCodecs()) {
+      if (absl::EndsWith(codec.name, "4_0") || absl::EndsWith(codec.name, "4_k"))
+        TimeQuantize(codec.name, {Blocks({1, codec.values}), CodecGrid(codec)});
+    }
     TimeQuantize("nnue", {Blocks({-1, -1}), FixedPointGrid(DType::kI16, 127)});
     const float* one = As<float>(factors_);
     Time("q/dq, given scale",
@@ -164,7 +169,7 @@ class Timings {
   void TimeQuantize(const char* name, QuantizeOp op) {
     op.codes = output_.get();
     op.sums = As<ErrorSums>(sums_);
-    const bool scaled = op.grid.coding != Coding::kFixedPoint;
+    const bool scaled = op.grid.coding != Coding::kFixedPoint && op.grid.codec == nullptr;
     if (scaled) op.scales = small_.get();
     Time(name, op,
          op.grid.Bytes(rows_ * kCols) +

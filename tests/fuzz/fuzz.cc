@@ -92,6 +92,7 @@ extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** /*arguments*/) {
   const Target targets[] = {{"recipe", FuzzRecipe},
                             {"units", FuzzUnits},
                             {"safetensors", FuzzSafetensors},
+                            {"gguf", FuzzGguf},
                             {"index", FuzzIndex},
                             {"config", FuzzConfig},
                             {"net", FuzzNet},

@@ -39,6 +39,7 @@ void Mutate(google::protobuf::Message& message, uint32_t seed);
 void FuzzRecipe(const std::string& input);
 void FuzzUnits(const std::string& input);
 void FuzzSafetensors(const std::string& input);
+void FuzzGguf(const std::string& input);
 void FuzzIndex(const std::string& input);
 void FuzzConfig(const std::string& input);
 void FuzzNet(const std::string& input);

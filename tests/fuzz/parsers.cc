@@ -6,6 +6,9 @@
 
 #include "client/model/formats/compressed_tensors/assets.h"
 #include "client/model/formats/compressed_tensors/quantized_source.h"
+#include "client/model/formats/gguf/imatrix.h"
+#include "client/model/formats/gguf/mixes.h"
+#include "client/model/formats/gguf/source.h"
 #include "client/model/formats/nnue/net.h"
 #include "client/model/plan/resolve.h"
 #include "kernels/base/text.h"
@@ -89,6 +92,34 @@ void FuzzSafetensors(const std::string& input) {
                            input.starts_with('{') && line != std::string::npos
                                ? SafetensorsFile(input.substr(0, line), input.substr(line + 1))
                                : input));
+}
+
+// The input is tried as a model, and as an importance matrix in either form.
+void FuzzGguf(const std::string& input) {
+  namespace gguf = formats::gguf;
+  const std::string path = WriteScratch("a-00001-of-00001.gguf", input);
+  Model weighed;
+  for (const char* name :
+       {"blk.0.attn_v.weight", "blk.0.ffn_up_exps.0.weight", "blk.0.ffn_up_exps.1.weight"})
+    weighed.tensors[name] = {DType::kF32, {2, 32}, nullptr};
+  Accepted(gguf::AddImportance(path, weighed));
+
+  OpenAndRead(path);
+  const absl::StatusOr<gguf::Source> source = gguf::ReadSource(path);
+  if (!Accepted(source)) return;
+  gguf::Layout layout =
+      gguf::LayOut(source->keys, {source->tensors.begin(), source->tensors.end()});
+  layout.header.resize(layout.starts.back());
+  const auto again = gguf::ReadSource(WriteScratch("again.gguf", layout.header));
+  Require(again.ok() && again->keys.all().size() == source->keys.all().size(),
+          "a header that is written reads back");
+
+  const absl::StatusOr<Model> model = OpenModel(path);
+  const absl::StatusOr<client::Layers> layers =
+      model.ok() ? client::LayersOf(*model) : model.status();
+  if (!layers.ok()) return;
+  absl::StatusOr<Selection> selection = client::Match(LoadRecipe("q4_k_m").value(), *layers, {});
+  if (Accepted(selection)) Accepted(gguf::ApplyMixes(*model, *selection));
 }
 
 void FuzzIndex(const std::string& input) {

@@ -8,6 +8,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import gguf_models
+import llama_cpp
 import models
 import onnx
 import onnx_models
@@ -90,6 +92,11 @@ def test_commands(folder, page, code):
     if "--tls-cert" in code:
         shutil.copy(ROOT / "deploy/make-secrets", ".")
         shell("./make-secrets && cp secrets/* . && mv tls.crt server.crt && mv tls.key server.key")
+    if ".gguf" in code:
+        for name in ("model", "my-model"):
+            gguf_models.write(gguf_models.small("llama"), f"{name}-f16.gguf")
+        flags = ["-f", "text.txt", "-c", gguf_models.CONTEXT, "--chunks", 2, "-t", 1]
+        llama_cpp.run("imatrix", "-m", "model-f16.gguf", *flags, "-o", "imatrix.gguf")
     first, _, rest = code.partition("\n")
     if not first.startswith("quantd "):
         return shell(code)

@@ -289,28 +289,31 @@ TEST_F(StagesTest, ARuleThatDidNotAskMeasuresASampleOrNothing) {
   EXPECT_TRUE(Fails(Quantize(model, asks), absl::StatusCode::kResourceExhausted, {"\"a\""}));
 }
 
-TEST_F(StagesTest, EveryCodecTakesEveryStageButGptq) {
-  ObserveAll("a", x_);
-  const std::vector<double> wanted = Outputs(x_, alone_.at("a.weight"));
+TEST_F(StagesTest, EveryCodecTakesEveryStage) {
+  constexpr int64_t kWidth = kernels::kMaxBlockValues;
+  const Tensor x = InputsWithOutliers(kWidth);
+  const Tensors model = {{"a.weight", Gaussian({16, kWidth}, 1)}};
+  ObserveAll("a", x);
+  const std::vector<double> wanted = Outputs(x, model.at("a.weight"));
   for (const kernels::BlockCodec& codec : kernels::BlockCodecs()) {
     SCOPED_TRACE(codec.name);
     const std::string start = std::string(R"({"per_block": {"codec": ")") + codec.name + '"';
     const auto sqnr = [&](const std::string& rest) {
-      const Quantized result = Must(Quantize(alone_, start + rest));
+      const Quantized result = Must(Quantize(model, start + rest));
       EXPECT_EQ(result.at("a.weight_blocks").shape,
-                Shape({16, kChannels / codec.values * codec.bytes}));
-      EXPECT_THAT(result.layer().backend(), ::testing::StartsWith("cpu"));
+                Shape({16, kWidth / codec.values * codec.bytes}));
       const Tensor restored = Dequantize(result).at("a.weight");
-      EXPECT_NEAR(result.layer().sqnr_db(), Sqnr(Values(alone_.at("a.weight")), Values(restored)),
+      EXPECT_NEAR(result.layer().sqnr_db(), Sqnr(Values(model.at("a.weight")), Values(restored)),
                   0.01);
-      EXPECT_NEAR(result.layer().output().sqnr_db(), Sqnr(wanted, Outputs(x_, restored)), 0.01);
+      EXPECT_NEAR(result.layer().output().sqnr_db(), Sqnr(wanted, Outputs(x, restored)), 0.01);
       return result.layer().output().sqnr_db();
     };
     const double plain = sqnr("}}");
-    EXPECT_GT(plain, 15);
-    EXPECT_GE(sqnr(R"(, "scale_fit": "search"}})"), plain);
+    EXPECT_GT(plain, 3.5 * 8 * codec.bytes / codec.values);  // For each bit of a weight.
+    const double searched = sqnr(R"(, "scale_fit": "search"}})");
+    EXPECT_GE(searched, plain);
     EXPECT_GT(sqnr(R"(}}, "transforms": [{"awq": {}}])"), plain + 3);
-    EXPECT_TRUE(Fails(Quantize(alone_, start + "}}" + kWithGptq), kInvalid, {"gptq"}));
+    EXPECT_GT(sqnr(std::string("}}") + kWithGptq), searched);
     EXPECT_TRUE(Fails(Quantize(alone_, start + R"(, "pack": true}})"), kInvalid, {codec.name}));
     EXPECT_TRUE(
         Fails(Quantize({{"c.weight", Gaussian({2, 33}, 1)}}, start + "}}"), kInvalid, {"[2, 33]"}));

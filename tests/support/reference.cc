@@ -7,6 +7,7 @@
 
 #include "kernels/codecs/elements.h"
 #include "kernels/host_stream.h"
+#include "tests/support/reference_codecs.h"
 #include "tests/support/reference_fitting.h"
 
 namespace quantd::testing {
@@ -68,7 +69,30 @@ class ReferenceStream final : public HostStream {
       ++op.counts[HistogramBin(LoadFloat(op.data, op.dtype, i))];
   }
 
+  static void QuantizeInBlocks(const QuantizeOp& op) {
+    const Source& source = op.source;
+    std::vector<float> values(source.layout.rows * source.layout.cols);
+    for (int64_t i = 0; i < std::ssize(values); ++i) values[i] = Smoothed(source, i);
+    EncodeBlocks(op, values);
+    *op.sums = {};
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      float restored = Times(values[i], source.factors.inverse, false, source.layout.cols, i);
+      if (op.emulated != nullptr) restored = StoreFloat(restored, op.emulated, source.dtype, i);
+      op.sums->AddElement(LoadFloat(source.data, source.dtype, i), restored, source.dtype, i);
+    }
+  }
+
+  static void DequantizeBlocks(const DequantizeOp& op) {
+    const std::vector<float> values = DecodeBlocks(op);
+    *op.sums = {};
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const float value = Times(values[i], op.factors.inverse, false, op.layout.cols, i);
+      op.sums->AddElement(0, StoreFloat(value, op.values, op.dtype, i), op.dtype, i);
+    }
+  }
+
   static void Execute(const QuantizeOp& op) {
+    if (op.grid.codec != nullptr) return QuantizeInBlocks(op);
     const Source& source = op.source;
     ErrorSums sums;
     std::vector<BlockScale> scales(source.layout.blocks());
@@ -96,6 +120,7 @@ class ReferenceStream final : public HostStream {
   }
 
   static void Execute(const DequantizeOp& op) {
+    if (op.grid.codec != nullptr) return DequantizeBlocks(op);
     ErrorSums sums;
     for (int64_t i = 0; i < op.layout.rows * op.layout.cols; ++i) {
       const int64_t block = BlockOf(op.layout, i);

@@ -330,6 +330,7 @@ void BindModels(nb::module_& module) {
             self.model.files = files;
             self.model.is_decoded = true;  // Python has read them.
           })
+      .def_prop_ro("metadata", [](const PyModel& self) { return self.model.metadata; })
       .def("stamps",
            [](const PyModel& self) { return Unwrap(formats::IdentityOfFiles(self.model.files)); })
       .def("names",

@@ -42,7 +42,7 @@ QuantizeOptions QuantizeOptionsOf(const v1::RunOptions& given) {
                           .allow_partial = given.allow_partial(),
                           .ignore = {given.ignore().begin(), given.ignore().end()},
                           .assume_ranges = given.assume_ranges(),
-.imatrix = given.imatrix()};
+                          .imatrix = given.imatrix()};
   if (given.has_units_json()) options.units = ParseUnits(given.units_json());
   if (given.has_min_sqnr()) options.min_sqnr = given.min_sqnr();
   if (given.has_concurrency()) options.concurrency = given.concurrency();

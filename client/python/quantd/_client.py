@@ -231,7 +231,8 @@ class Client:
         """For the command line. Also returns what accepts or refuses the result."""
         from quantd import _torch
 
-        report = _torch.run_job(Service(self._native), job, options, say)
+        run = _torch.run_job if options.is_for_runtimes() else _torch.run_gguf_job
+        report = run(Service(self._native), job, options, say)
         accept = partial(_torch.accept, job, report, Path(options.output or ""))
         return _named(report, job.model, options.recipe), accept
 

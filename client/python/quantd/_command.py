@@ -52,8 +52,8 @@ def _add_data(command: argparse.ArgumentParser, is_required: bool) -> None:
 
 def _add_quantize(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
-    add("-o", "--output", required=True, metavar="FOLDER")
+    add("model", metavar="MODEL", help="a folder, a name on the Hugging Face Hub, or a GGUF file")
+    add("-o", "--output", required=True, metavar="OUTPUT", help="a folder, or a .gguf file")
     add("--recipe", required=True, help="a preset (see `quantctl presets`) or a JSON file")
     _add_data(command, is_required=False)
     add(
@@ -76,7 +76,9 @@ def _add_quantize(command: argparse.ArgumentParser) -> None:
     add("--target-bits", type=float, metavar="BITS", help="choose formats for this size")
     add("--kv-cache", choices=["fp8"], help="add the scales for a key-value cache in that format")
     add("--ignore", action="append", default=[], metavar="PATTERN", help="layers to leave in float")
-    add("--format", choices=["compressed-tensors"], help="the only one that this command writes")
+    add("--model", dest="original", help="for a GGUF file: the model that it was converted from")
+    add("--imatrix", metavar="FILE", help="for a GGUF file: an importance matrix of llama.cpp")
+    add("--format", choices=["compressed-tensors", "gguf"], help="default: by the output's name")
     add("--report", metavar="FILE", help="write the report to a .html or .json file")
     add("--dry-run", action="store_true", help="check everything, and predict memory and disk")
     add("--restart", action="store_true", help="discard the work of an unfinished run")
@@ -121,6 +123,8 @@ def _quantize(given: argparse.Namespace) -> None:
     options = Options(
         given.recipe,
         given.output,
+        given.format,
+        imatrix=given.imatrix,
         group_size=given.group_size,
         ignore=given.ignore,
         min_sqnr=given.min_sqnr,
@@ -129,13 +133,21 @@ def _quantize(given: argparse.Namespace) -> None:
         progress=False if given.quiet else None,
     )
     options.loaded_recipe()
-    if not options.is_for_runtimes():
+    is_gguf = options.resolved_format() == "gguf"
+    if not is_gguf and not options.is_for_runtimes():
         raise InvalidInputError(
             f'"{given.output}" names a file; name a folder, which runtimes load, or give the '
             "command to quantctl without text"
         )
+    if not is_gguf and (given.original or given.imatrix or given.model.endswith(".gguf")):
+        raise InvalidInputError(
+            "a GGUF model, --model and --imatrix are for a GGUF output; "
+            f'end "{given.output}" in .gguf'
+        )
     if given.report is not None:
-        check_output(given.report, [each for each in (given.text, given.recipe) if each])
+        check_output(
+            given.report, [each for each in (given.text, given.recipe, given.imatrix) if each]
+        )
         for folder in (given.model, given.output):
             if Path(given.report).resolve().is_relative_to(Path(folder).resolve()) and (
                 folder is given.output or os.path.exists(given.report)
@@ -145,7 +157,7 @@ def _quantize(given: argparse.Namespace) -> None:
                     "own files; name a file beside it"
                 )
     loaders = ["compressed_tensors"] if given.evaluation_windows else []
-    need_packages("this command", "torch", "transformers", *loaders)
+    need_packages("this command", "torch", "transformers", *(["gguf"] if is_gguf else loaders))
     documents = None
     if given.text is not None:
         documents = read_documents(given.text, given.field)
@@ -159,6 +171,7 @@ def _quantize(given: argparse.Namespace) -> None:
         "device",
         "restart",
         "kv_cache",
+        "original",
     )
     job = Job(given.model, documents, **{name: getattr(given, name) for name in names})
 

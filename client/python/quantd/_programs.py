@@ -15,7 +15,7 @@ from quantd._options import Options
 from quantd._service import calls_of
 
 _PYTHON_FLAGS = re.compile(
-    r"--(text|dataset|field|max-kl|windows|evaluation-windows|window-length|device|json)(=.*)?"
+    r"--(text|dataset|field|max-kl|windows|evaluation-windows|window-length|device|json|model)(=.*)?"
 )
 
 
@@ -36,7 +36,11 @@ def needs_python(arguments: Sequence[str]) -> bool:
     try:
         given, _ = parser.parse_known_args(arguments[1:])
         options = Options(given.recipe or "", given.output, given.format)
-        if given.session or not options.is_for_runtimes() or find_spec("transformers") is None:
+        if given.session or find_spec("transformers") is None:
+            return False
+        if options.resolved_format() == "gguf":
+            return any(call.needs_gram for call in calls_of(given.model, options))
+        if not options.is_for_runtimes():
             return False
         if not os.path.exists(given.model):
             owner, _, name = given.model.partition("/")

@@ -26,7 +26,20 @@ constexpr uint32_t kMaxAxes = 4;
 
 // The types of keys, and the sizes of those that have one.
 enum KeyType : uint8_t {
-  kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, kString, kArray, kU64, kI64, kF64, kKeyTypes
+  kU8,
+  kI8,
+  kU16,
+  kI16,
+  kU32,
+  kI32,
+  kF32,
+  kBool,
+  kString,
+  kArray,
+  kU64,
+  kI64,
+  kF64,
+  kKeyTypes
 };
 constexpr uint64_t kKeyBytes[kKeyTypes] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
@@ -35,10 +48,10 @@ constexpr std::pair<uint32_t, DType> kPlainTypes[] = {
     {26, DType::kI32}, {27, DType::kI64}, {28, DType::kF64}, {30, DType::kBF16}};
 // Some have no codec here, and are named only in errors.
 constexpr std::pair<uint32_t, const char*> kBlockTypes[] = {
-    {2, "q4_0"},    {3, "q4_1"},     {6, "q5_0"},    {7, "q5_1"},     {8, "q8_0"},   {10, "q2_k"},
-    {11, "q3_k"},   {12, "q4_k"},    {13, "q5_k"},   {14, "q6_k"},    {16, "iq2_xxs"},
-    {17, "iq2_xs"}, {18, "iq3_xxs"}, {19, "iq1_s"},  {20, "iq4_nl"},  {21, "iq3_s"}, {22, "iq2_s"},
-    {23, "iq4_xs"}, {29, "iq1_m"},   {34, "tq1_0"},  {35, "tq2_0"},   {39, "mxfp4"}, {40, "nvfp4"}};
+    {2, "q4_0"},     {3, "q4_1"},   {6, "q5_0"},    {7, "q5_1"},   {8, "q8_0"},     {10, "q2_k"},
+    {11, "q3_k"},    {12, "q4_k"},  {13, "q5_k"},   {14, "q6_k"},  {16, "iq2_xxs"}, {17, "iq2_xs"},
+    {18, "iq3_xxs"}, {19, "iq1_s"}, {20, "iq4_nl"}, {21, "iq3_s"}, {22, "iq2_s"},   {23, "iq4_xs"},
+    {29, "iq1_m"},   {34, "tq1_0"}, {35, "tq2_0"},  {39, "mxfp4"}, {40, "nvfp4"}};
 
 absl::StatusOr<Type> TypeWithId(uint32_t id) {
   std::string name = absl::StrCat("number ", id);
@@ -287,8 +300,10 @@ absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const InputFile>& fi
     ASSIGN_OR_RETURN(TensorInfo info, Within(label, ReadShapeAndType(reader, name)));
     ASSIGN_OR_RETURN(const int64_t offset, reader.Number<int64_t>());
     if (offset != Aligned(end, alignment)) {
-      return Invalid("%s starts at byte %d of the data, but the one before ends at %d; write the "
-                     "file again", label, offset, end);
+      return Invalid(
+          "%s starts at byte %d of the data, but the one before ends at %d; write the "
+          "file again",
+          label, offset, end);
     }
     end = offsets.emplace_back(offset) + info.bytes();
     contents.tensors.push_back({std::move(info), {}});
@@ -296,8 +311,9 @@ absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const InputFile>& fi
   }
   const int64_t data_start = Aligned(reader.position(), alignment);
   if (end > 0 && data_start + end > file->size()) {
-    return Invalid("it is cut off: it has %d bytes, and its tensors need more; download or write it again",
-                   file->size());
+    return Invalid(
+        "it is cut off: it has %d bytes, and its tensors need more; download or write it again",
+        file->size());
   }
   for (size_t i = 0; i < offsets.size(); ++i) {
     StoredTensor& tensor = contents.tensors[i];

@@ -44,7 +44,8 @@ absl::StatusOr<Entries> ReadEntries(const std::shared_ptr<const InputFile>& file
 absl::StatusOr<Entries> ReadOldEntries(const std::shared_ptr<const InputFile>& file) {
   int64_t position = 0;
   const auto skip = [&](int64_t bytes) -> absl::StatusOr<int64_t> {
-    if (bytes > 0 && bytes <= file->size() - position) return std::exchange(position, position + bytes);
+    if (bytes > 0 && bytes <= file->size() - position)
+      return std::exchange(position, position + bytes);
     return Invalid("it is no importance matrix, or is cut off; make one with llama-imatrix");
   };
   const auto integer = [&](int32_t most) -> absl::StatusOr<int64_t> {
@@ -92,7 +93,8 @@ absl::Status AddEntries(const Entries& entries, Model& model) {
   for (const auto& [weight, sums] : entries) {
     // A tied embedding is also the head.
     const bool is_tied = weight == "output.weight" && !model.tensors.contains(weight);
-    const std::vector<std::string> layers = LayersFor(is_tied ? "token_embd.weight" : weight, model);
+    const std::vector<std::string> layers =
+        LayersFor(is_tied ? "token_embd.weight" : weight, model);
     if (layers.empty()) continue;
     const int64_t width = model.tensors.at(layers[0] + ".weight").shape[1];
     if (ElementCount(sums.shape) != width * std::ssize(layers)) {
@@ -159,7 +161,8 @@ absl::Status WriteStacks(const std::string& path, const std::map<std::string, St
   Keys keys;
   keys.SetText("general.type", "imatrix");
   keys.SetTexts("imatrix.datasets", {source});
-  keys.SetU32("imatrix.chunk_count", static_cast<uint32_t>(std::min(std::ceil(rows / kChunk), 0x1p31F)));
+  keys.SetU32("imatrix.chunk_count",
+              static_cast<uint32_t>(std::min(std::ceil(rows / kChunk), 0x1p31F)));
   keys.SetU32("imatrix.chunk_size", static_cast<uint32_t>(kChunk));
   const Layout layout = LayOut(keys, tensors);
   std::string bytes = layout.header;
@@ -239,8 +242,9 @@ absl::StatusOr<std::vector<std::string>> WriteImatrix(
     }
     stack.sums.resize(stack.counts.size() * stack.width);
     stack.counts[number] = static_cast<float>(importance.rows);
-    std::ranges::transform(importance.sum_squares, &stack.sums[number * stack.width],
-                           [](double sum) { return static_cast<float>(std::min<double>(sum, FLT_MAX)); });
+    std::ranges::transform(
+        importance.sum_squares, &stack.sums[number * stack.width],
+        [](double sum) { return static_cast<float>(std::min<double>(sum, FLT_MAX)); });
   }
   if (stacks.empty()) {
     return Unready(

@@ -107,11 +107,12 @@ constexpr std::pair<absl::string_view, const char*> kFallbacks[] = {
 // Layers that llama.cpp leaves in float, since they are small and delicate, or since it does not
 // multiply by them. Each is a part of a name, in one architecture or with "" in all.
 constexpr std::pair<absl::string_view, const char*> kKept[] = {
-    {"", R"(_norm$|ffn_gate_inp$|ffn_gate_tid2eid$|engram_gate$|altup|laurel|per_layer_model_proj)"
-         R"(|position_embd|^token_types$|ssm_conv1d|shortconv\.conv$|conv2d_spatial$|conv_dw)"
-         R"(|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd|indexer\.[kq]_proj$)"
-         R"(|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)$|attn_rel_b$)"
-         R"(|sam\.(pos_embd|neck\.|net_)|\.rel_pos|\.patch_(embd|merger))"},
+    {"",
+     R"(_norm$|ffn_gate_inp$|ffn_gate_tid2eid$|engram_gate$|altup|laurel|per_layer_model_proj)"
+     R"(|position_embd|^token_types$|ssm_conv1d|shortconv\.conv$|conv2d_spatial$|conv_dw)"
+     R"(|^a\.conv1d\.|^a\.gen\.wav\.quant\.|a\.rvq\.codebook|mm\.a\.code_embd|indexer\.[kq]_proj$)"
+     R"(|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)$|attn_rel_b$)"
+     R"(|sam\.(pos_embd|neck\.|net_)|\.rel_pos|\.patch_(embd|merger))"},
     {"glm5-next", R"(hc_|indexer(\.attn_q_b|\.attn_k|\.proj|_compressor_(gate|ape)))"
                   R"(|(ssm_[fg]_[ab]|ssm_beta|attn_kv_a_mqa|attn_[kv]_b)$)"},
     {"inkling2", R"((_conv|_clip|_res_query|attn_rel_bias)$|\.loop_)"},
@@ -237,8 +238,8 @@ class Mixer {
       const int64_t width = tensor.shape.empty() ? 1 : tensor.shape.back();
       const absl::string_view wanted = WantedCodec(*mix, place, width);
       const absl::string_view codec = FittingCodec(wanted, width);
-      const bool is_kept = ElementCount(tensor.shape) <= width ||
-                           RE2::PartialMatch(LayerOf(tensor.name), kept_);
+      const bool is_kept =
+          ElementCount(tensor.shape) <= width || RE2::PartialMatch(LayerOf(tensor.name), kept_);
       if (is_kept || codec.empty()) {
         selection_.reasons[layer] =
             is_kept ? "llama.cpp leaves it in float" : "its rows do not fill blocks of 32";
@@ -249,8 +250,8 @@ class Mixer {
       // Only one rule may smooth an input, and the queries' has the most weights.
       const bool shares_input = (place.role == Role::kKeys || place.role == Role::kValues) &&
                                 !absl::StrContains(layer, "qkv");
-      const bool smooths = place.role != Role::kHead &&
-                           (!shares_input || codec == FittingCodec(mix->base, width));
+      const bool smooths =
+          place.role != Role::kHead && (!shares_input || codec == FittingCodec(mix->base, width));
       rule->second = RuleFor(rule->second, codec, smooths);
     }
     return absl::OkStatus();
@@ -303,7 +304,7 @@ absl::StatusOr<std::vector<std::string>> ApplyMixes(const Model& model, Selectio
   if (first_mixed() == selection.rules.end()) return std::vector<std::string>();
   const std::string label = "the mix " + Quote(first_mixed()->second->gguf_mix());
   ASSIGN_OR_RETURN(const Source source, SourceOf(model.files, label));
-  const std::string architecture = source.keys.Text("general.architecture").value_or("");
+  const std::string architecture = source.keys.Text(kArchitectureKey).value_or("");
   const bool has_imatrix = std::ranges::any_of(model.tensors, [](const auto& each) {
     return absl::EndsWith(each.first, wire::kInputSquaresRole);
   });

@@ -44,7 +44,8 @@ absl::StatusOr<std::map<std::string, Piece>> PiecesOf(const ModelSink::Manifest&
     if (!type || encoding.has_activations()) {
       return Invalid(
           "%s: a GGUF file holds only block codecs, with no activations; use a preset such as "
-          "q4_k_m or q8_0", LayerLabel(layer));
+          "q4_k_m or q8_0",
+          LayerLabel(layer));
     }
     auto blocks = pieces.extract(absl::StrCat(layer, ".", encoding.codes_role()));
     if (blocks.empty()) return Invalid("%s has an encoding but no blocks", LayerLabel(layer));

@@ -30,8 +30,9 @@ absl::StatusOr<Contents> ReadFile(const std::string& path) {
 absl::StatusOr<Source> ReadParts(const std::string& path, int64_t parts) {
   std::string stem;
   if (!RE2::FullMatch(path, RE2(R"((?s)(.*)-\d{5}-of-\d{5}\.gguf)", RE2::Latin1), &stem)) {
-    return Invalid("%s is one of %d parts; give them their names again, such as NAME-00001-of-%05d.gguf",
-                   Quote(path), parts, parts);
+    return Invalid(
+        "%s is one of %d parts; give them their names again, such as NAME-00001-of-%05d.gguf",
+        Quote(path), parts, parts);
   }
   Source source;
   for (int64_t number = 0; number < parts; ++number) {
@@ -84,7 +85,8 @@ absl::Status AddTensor(const StoredTensor& tensor, Model& model) {
       scheme.Describe(blocking, encoding);
       name = absl::StrCat(encoding.tensor().layer(), ".", encoding.codes_role());
     }
-    if (!model.tensors.try_emplace(name, PartOf(tensor.data, i * ElementCount(stored), stored)).second)
+    if (!model.tensors.try_emplace(name, PartOf(tensor.data, i * ElementCount(stored), stored))
+             .second)
       return Invalid("two of its tensors are named %s; rename one", Quote(name));
   }
   return absl::OkStatus();
@@ -120,7 +122,8 @@ absl::StatusOr<Source> SourceOf(const std::vector<std::string>& files, absl::str
   }
   return Invalid(
       "%s is for a model in a GGUF file; make one in F16 or BF16 with llama.cpp's "
-      "convert_hf_to_gguf.py, and give that", what);
+      "convert_hf_to_gguf.py, and give that",
+      what);
 }
 
 std::string LayerInStack(const std::string& stack, int64_t number) {
@@ -144,6 +147,8 @@ absl::StatusOr<std::optional<Model>> Open(const std::string& path) {
   if (source.keys.Text("general.type") == "imatrix")
     return Invalid("%s is an importance matrix; give it as --imatrix, beside a model", Quote(path));
   Model model{.files = source.files, .is_decoded = true};
+  if (const auto architecture = source.keys.Text(kArchitectureKey))
+    model.metadata[kArchitectureKey] = Printable(*architecture);
   for (const StoredTensor& tensor : source.tensors)
     RETURN_IF_ERROR(Within(Quote(path), AddTensor(tensor, model)));
   return model;

@@ -6,6 +6,9 @@
 
 namespace quantd::formats::gguf {
 
+// A model keeps this one key in its metadata.
+inline constexpr const char* kArchitectureKey = "general.architecture";
+
 // All the parts of a split model as one, without the keys that tell of the split.
 struct Source : Contents {
   std::vector<std::string> files;

@@ -27,7 +27,8 @@ absl::Status NameImpostor(const std::string& start) {
       start.starts_with("\x80\x04")) {
     return Invalid("it is a PyTorch pickle; convert it to safetensors");
   }
-  if (start.starts_with("GGUF")) return Invalid("it is a GGUF file; name it by itself, with no index");
+  if (start.starts_with("GGUF"))
+    return Invalid("it is a GGUF file; name it by itself, with no index");
   return Invalid("it is not a safetensors file");
 }
 

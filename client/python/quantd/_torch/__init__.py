@@ -19,6 +19,7 @@ A model need not be one of transformers, so that package is imported only inside
 from quantd._torch.checkpoint.comparison import compare
 from quantd._torch.checkpoint.export import emulate_run, needs_of, quantize_module
 from quantd._torch.language.evaluation import Reference, windows_for
+from quantd._torch.language.gguf_job import run_gguf_job
 from quantd._torch.language.job import accept, run_job
 from quantd._torch.model.describe import describe_folder
 from quantd._torch.model.wrappers import is_of_transformers
@@ -45,6 +46,7 @@ __all__ = [
     "pausing_calibrations",
     "quantize_module",
     "quantize_sequentially",
+    "run_gguf_job",
     "run_job",
     "windows_for",
 ]

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from quantd._errors import InvalidInputError, StateError, warn
-from quantd._job import Job
+from quantd._job import CORRECTION, Job
 from quantd._options import Options
 from quantd._report import MIN_SQNR, Report
 from quantd._service import Call, Service, calls_of, native_model
 from quantd._torch.checkpoint.comparison import compare
-from quantd._torch.language import windows as cutting
 from quantd._torch.language.evaluation import Reference
+from quantd._torch.language.job_data import windows_for_job, windows_in_a_batch
 from quantd._torch.language.models import (
     default_device,
     fits_in_memory,
@@ -37,8 +37,6 @@ from quantd._torch.sequential.run import SequentialOptions, quantize_sequentiall
 _GROUP_SIZES = (128, 64, 32)
 # Calibration should have this many tokens, and for a Gram matrix twice as many as it has channels.
 _ENOUGH_TOKENS = 8192
-_TOKENS_IN_A_BATCH = {"cpu": 2048, "cuda": 16384}
-_CORRECTION = 0.5
 
 
 def run_job(service: Service, job: Job, options: Options, say: Callable[[str], None]) -> Report:
@@ -68,7 +66,7 @@ def run_job(service: Service, job: Job, options: Options, say: Callable[[str], N
     if job.max_kl is not None and not options.dry_run:
         check = replace(options, dry_run=True, assume_ranges=True, quiet=True, target_bits=None)
         service.quantize(folder, replace(check, min_sqnr=None))
-        options = replace(options, output=job.unchecked_folder(target))
+        options = replace(options, output=job.unchecked_path(target))
     say("Quantizing")
     if calibrates:
         _warn_of_little_data(calibration, calls, folder, config)
@@ -98,12 +96,15 @@ def accept(job: Job, report: Report, target: Path) -> None:
         )
     if job.max_kl is None:
         return
-    unchecked = job.unchecked_folder(target)
+    unchecked = job.unchecked_path(target)
     if kl > job.max_kl:
         raise StateError(
             f'the KL divergence is {kl:.4g}, above the {job.max_kl:g} allowed, so "{target}" was '
             f'not written, and the result is in "{unchecked}"; give it more bits, or a -best preset'
         )
+    if unchecked.is_file():
+        unchecked.replace(target)
+        return
     target.mkdir(exist_ok=True)
     for earlier in target.glob("model*.safetensors*"):
         earlier.unlink()
@@ -170,28 +171,15 @@ def _windows(
     counts = (job.windows * calibrates, job.evaluation_windows * evaluates)
     if not sum(counts):
         return torch.empty(0), torch.empty(0)
-    tokenizer, length = load_tokenizer(folder), cutting.window_length(config, job.window_length)
-    if job.documents is not None:
-        calibration, held_out = cutting.split_windows(job.documents, tokenizer, length, counts)
-    elif language_model_class(config) is None or not fits_in_memory(folder, _wanted_device(job)):
-        raise InvalidInputError(f'"{job.model}" cannot write its own text here; give --text FILE')
-    elif is_dry:
-        calibration, held_out = (torch.zeros(count, length, dtype=torch.long) for count in counts)
-    else:
-        say(
-            f"No text was given, so the model is writing {sum(counts) * length:,} tokens of its own"
-        )
-        model = load_language_model(folder, config, place_for(folder, _wanted_device(job)))
-        calibration, held_out = (
-            cutting.written_windows(model, tokenizer, length, count, seed)
-            for seed, count in enumerate(counts)
-        )
-    for windows in (calibration, held_out):
-        cutting.check_vocabulary(windows, config)
-    if evaluates:
-        cutting.warn_if_too_few_to_evaluate(held_out)
-    say(f"{calibration.numel():,} tokens to calibrate on, and {held_out.numel():,} held out")
-    return calibration, held_out
+    device = _wanted_device(job)
+
+    def load_writer() -> Any:
+        return load_language_model(folder, config, place_for(folder, device))
+
+    writes = language_model_class(config) is not None and fits_in_memory(folder, device)
+    return windows_for_job(
+        job, load_tokenizer(folder), config, counts, load_writer if writes else None, is_dry, say
+    )
 
 
 def _warn_of_little_data(
@@ -228,7 +216,7 @@ def _calibrated(
     options: Options,
 ) -> Report:
     device = _wanted_device(job) or default_device()
-    size = max(1, _TOKENS_IN_A_BATCH.get(device.type, 2048) // windows.shape[1])
+    size = windows_in_a_batch(windows, device)
     model: Any = folder
     if (
         options.target_bits is not None
@@ -238,7 +226,7 @@ def _calibrated(
         # Sensitivities take gradients through the whole model, and much memory for each token.
         model, size = load_language_model(folder, config, CPU), 1
     # Moving the weights is part of fitting them. Other presets keep their meaning.
-    correction = _CORRECTION if any(call.needs_gram for call in calls) else 0
+    correction = CORRECTION if any(call.needs_gram for call in calls) else 0
     settings = SequentialOptions(
         correction, device, distributed=False, restart=job.restart, kv_cache=job.kv_cache
     )

@@ -1,0 +1,174 @@
+"""The model of transformers that a GGUF file holds, with each tensor paired with the file's.
+
+llama.cpp's converter renames tensors, reorders the rows of some, and adds 1 to some norms. Only the
+names are looked up. The rest is read off the weights, which also shows that the two are one model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantd import _native
+from quantd._errors import InvalidInputError
+from quantd._tensors import Tensor
+from quantd._torch.checkpoint.comparison import check_whole
+from quantd._torch.language.models import load_language_model, load_tokenizer
+from quantd._torch.model.devices import CPU
+from quantd._torch.model.loader import quietly
+from quantd._torch.model.stored import config_in, folder_of
+
+_HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The file's tensor `stored` is `parameter[rows] + offset`."""
+
+    stored: str
+    rows: torch.Tensor
+    offset: float = 0
+
+
+class GgufTwin:
+    """Its linear layers are all stored [out, in], and its head has a weight of its own."""
+
+    def __init__(self, path: Path, original: str | None) -> None:
+        self._path, self._original = path, original
+        self.file = _native.Model.open(str(path))
+        self.model, self.tokenizer = self._load()
+        _make_linear(self.model)
+        self.pairs = self._paired()  # By the parameter's name.
+        names = [name for name, _ in self.model.named_parameters()]
+        self.unpaired = [name for name in names if name not in self.pairs]
+
+    def read(self, stored: str) -> torch.Tensor:
+        dtype, shape, data = self.file.read(stored)
+        return Tensor(dtype, tuple(shape), data).torch()
+
+    def linear_layers(self) -> dict[str, str]:
+        """The file's layer for each of the model's that multiplies by a matrix."""
+        return {
+            name: self.pairs[f"{name}.weight"].stored.removesuffix(".weight")
+            for name, module in self.model.named_modules()
+            if isinstance(module, torch.nn.Linear) and f"{name}.weight" in self.pairs
+        }
+
+    def as_stored(self, name: str, changed: torch.Tensor) -> tuple[str, torch.Tensor]:
+        """The file's name and form of new values for a parameter."""
+        pair = self.pairs[name]
+        values = changed[pair.rows].float() + pair.offset
+        return pair.stored, values.to(self.read(pair.stored).dtype)
+
+    @torch.no_grad()
+    def take(self, floats: Mapping[str, Tensor]) -> None:
+        """Gives the model the weights of another file of it."""
+        for name, pair in self.pairs.items():
+            parameter = self.model.get_parameter(name)
+            parameter[pair.rows] = (floats[pair.stored].torch().float() - pair.offset).to(parameter)
+
+    def _load(self) -> tuple[Any, Any]:
+        import transformers
+
+        if self._original is not None:
+            folder = folder_of(self._original)
+            return load_language_model(folder, config_in(folder), CPU), load_tokenizer(folder)
+        types = {self.file.header(name)[0] for name in self.file.names()}
+        place = (self._path.resolve().parent,)
+        options = {"gguf_file": str(self._path.resolve())}
+        try:
+            if len(self.file.files) > 1:
+                raise ValueError("it is split")
+            with quietly():
+                tokenizer = transformers.AutoTokenizer.from_pretrained(*place, **options)
+                model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                    *place,
+                    dtype=torch.bfloat16 if "BF16" in types else torch.float32,
+                    output_loading_info=True,
+                    **options,
+                )
+            check_whole(self._path, found)
+        except Exception as error:  # Each of its readers has exceptions of its own.
+            reason = str(error).strip().partition("\n")[0]
+            raise InvalidInputError(
+                f'transformers cannot run "{self._path}" by itself ({reason}); name the model that '
+                "it was converted from, with --model"
+            ) from error
+        return model.eval(), tokenizer
+
+    def _paired(self) -> dict[str, Pair]:
+        stored_names = set(self.file.names())
+        names = _name_map(self.file, self.model.config.get_text_config().num_hidden_layers)
+        pairs = {}
+        for name, parameter in self.model.named_parameters():
+            stored = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            if stored == _HEAD and stored not in stored_names:
+                stored = _EMBEDDING
+            if stored not in stored_names or parameter.ndim > 2:
+                continue
+            if (pair := _pair_of(parameter.detach(), stored, self.read(stored))) is None:
+                raise self._not_one_model(f'its "{name}" does not have the values of "{stored}"')
+            pairs[name] = pair
+        if not any(pair.stored.startswith("blk.") for pair in pairs.values()):
+            raise self._not_one_model("none of its blocks' tensors is in the file")
+        return pairs
+
+    def _not_one_model(self, reason: str) -> InvalidInputError:
+        model = f'"{self._original}"' if self._original else "what transformers has read"
+        return InvalidInputError(
+            f'{model} is not the model in "{self._path}": {reason}; give --model the one that the '
+            "file was converted from, or use an --imatrix and a preset without -best"
+        )
+
+
+def _name_map(file: _native.Model, blocks: int) -> Any:
+    import gguf
+
+    architecture = file.metadata.get("general.architecture")
+    for each, name in gguf.MODEL_ARCH_NAMES.items():
+        if name == architecture:
+            return gguf.get_tensor_name_map(each, blocks)
+    raise InvalidInputError(
+        f'the package gguf does not know the architecture "{architecture}"; upgrade it'
+    )
+
+
+def _make_linear(model: Any) -> None:
+    from transformers.pytorch_utils import Conv1D
+
+    for name, module in list(model.named_modules()):
+        if isinstance(module, Conv1D):
+            linear = torch.nn.Linear(*module.weight.shape, device="meta")
+            linear.weight = torch.nn.Parameter(module.weight.detach().T.contiguous())
+            linear.bias = module.bias
+            model.set_submodule(name, linear)
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is model.get_input_embeddings().weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+
+
+def _pair_of(own: torch.Tensor, name: str, stored: torch.Tensor) -> Pair | None:
+    if own.shape != stored.shape or not own.ndim:
+        return None
+    # Either may have been rounded from the other.
+    coarser = min(own.dtype, stored.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
+    rows = torch.arange(len(own))
+    if own.ndim == 1 and torch.allclose(own.float() + 1, stored.float(), torch.finfo(coarser).eps):
+        return Pair(name, rows, offset=1)
+    own, stored = (each.to(coarser).reshape(len(rows), -1) for each in (own, stored))
+    if not own.equal(stored):
+        rows[_order_by_content(stored)] = _order_by_content(own)
+    return Pair(name, rows) if own[rows].equal(stored) else None
+
+
+def _order_by_content(matrix: torch.Tensor) -> torch.Tensor:
+    """By a hash of each row. It is of integers, since sums of floats depend on their order."""
+    seeded = torch.Generator().manual_seed(0)
+    factors = torch.randint(1 << 62, matrix.shape[1:], generator=seeded) | 1
+    hashes = [(rows.float().view(torch.int32) * factors).sum(1) for rows in matrix.split(1024)]
+    return torch.cat(hashes).argsort(stable=True)

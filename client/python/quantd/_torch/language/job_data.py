@@ -1,0 +1,52 @@
+"""The tokens that a job calibrates and evaluates on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from quantd._errors import InvalidInputError
+from quantd._job import Job
+from quantd._torch.language import windows as cutting
+
+_TOKENS_IN_A_BATCH = {"cpu": 2048, "cuda": 16384}
+
+
+def windows_for_job(
+    job: Job,
+    tokenizer: Any,
+    config: Any,
+    counts: tuple[int, int],
+    load_writer: Callable[[], Any] | None,
+    is_dry: bool,
+    say: Callable[[str], None],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """So many to calibrate on, and to evaluate on. With no text, the writer makes them up."""
+    length = cutting.window_length(config, job.window_length)
+    if job.documents is not None:
+        calibration, held_out = cutting.split_windows(job.documents, tokenizer, length, counts)
+    elif load_writer is None:
+        raise InvalidInputError(f'"{job.model}" cannot write its own text here; give --text FILE')
+    elif is_dry:
+        calibration, held_out = (torch.zeros(count, length, dtype=torch.long) for count in counts)
+    else:
+        say(
+            f"No text was given, so the model is writing {sum(counts) * length:,} tokens of its own"
+        )
+        model = load_writer()
+        calibration, held_out = (
+            cutting.written_windows(model, tokenizer, length, count, seed)
+            for seed, count in enumerate(counts)
+        )
+    for windows in (calibration, held_out):
+        cutting.check_vocabulary(windows, config)
+    if counts[1]:
+        cutting.warn_if_too_few_to_evaluate(held_out)
+    say(f"{calibration.numel():,} tokens to calibrate on, and {held_out.numel():,} held out")
+    return calibration, held_out
+
+
+def windows_in_a_batch(windows: torch.Tensor, device: torch.device) -> int:
+    return max(1, _TOKENS_IN_A_BATCH.get(device.type, 2048) // int(windows.shape[1]))

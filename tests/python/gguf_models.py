@@ -1,4 +1,4 @@
-"""Writes models of transformers as GGUF files that llama.cpp runs: GPT-2, Llama and Mixtral."""
+"""Writes models of transformers as GGUF files that llama.cpp runs."""
 
 import json
 import re
@@ -9,6 +9,15 @@ import torch
 import transformers
 
 CONTEXT = 64
+ARCHITECTURES = {
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
+    "gemma": gguf.MODEL_ARCH.GEMMA,
+    "phi3": gguf.MODEL_ARCH.PHI3,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+}
 
 
 def byte_tokenizer():
@@ -23,17 +32,30 @@ def small(kind, width=256, blocks=2, **changes):
     ends = {"vocab_size": 258, "bos_token_id": 257, "eos_token_id": 257, "initializer_range": 0.04}
     if kind == "gpt2":
         sizes = {"n_embd": width, "n_inner": 256, "n_layer": blocks, "n_head": 4}
-        config = transformers.GPT2Config(n_positions=CONTEXT, **ends | sizes | changes)
+        sizes |= {"n_positions": CONTEXT}
+        config = transformers.GPT2Config(**ends | sizes | changes)
     else:
         sizes = {"hidden_size": width, "intermediate_size": 256, "num_hidden_layers": blocks}
-        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
-        sizes |= {"num_local_experts": 4} if kind == "mixtral" else {}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": width // 4}
+        if kind in ("mixtral", "qwen3_moe"):
+            sizes |= {
+                "num_local_experts": 4,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 256,
+            }
+        sizes |= (
+            {"pad_token_id": None, "original_max_position_embeddings": CONTEXT}
+            if kind == "phi3"
+            else {}
+        )
         sizes |= {"max_position_embeddings": CONTEXT}
         config = transformers.AutoConfig.for_model(kind, **ends | sizes | changes)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
         if re.search(r"(norm|ln_\w)\.weight", name):
-            parameter.data = torch.randn_like(parameter).mul(0.5).exp()
+            parameter.data = torch.randn_like(parameter).mul(0.5).exp() - int(kind == "gemma")
+        elif name.endswith("bias"):
+            parameter.data = torch.randn_like(parameter) / 10
     return model
 
 
@@ -56,7 +78,9 @@ def _tensors(model, architecture):
             continue
         if re.search(r"\.c_\w+\.weight", name):
             weight = weight.T
-        if projection := re.search(r"([qk])_proj", name):
+        if config.model_type == "gemma" and "norm" in name:
+            weight = weight + 1
+        if architecture == gguf.MODEL_ARCH.LLAMA and (projection := re.search("([qk])_proj", name)):
             is_query = projection[1] == "q"
             weight = _interleaved(
                 weight, config.num_attention_heads if is_query else config.num_key_value_heads
@@ -80,7 +104,10 @@ def _add_keys(writer, config, tokenizer):
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
         writer.add_rope_dimension_count(config.hidden_size // config.num_attention_heads)
         writer.add_vocab_size(config.vocab_size)
-    if config.model_type == "mixtral":
+    if config.model_type == "phi3":
+        writer.add_sliding_window(0)
+    if config.model_type in ("mixtral", "qwen3_moe"):
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
         writer.add_expert_count(config.num_local_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
     tokens = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
@@ -97,8 +124,7 @@ def _add_keys(writer, config, tokenizer):
 
 
 def write(model, path, tokenizer=None, dtype=torch.float16, alignment=None):
-    is_gpt2 = model.config.model_type == "gpt2"
-    architecture = gguf.MODEL_ARCH.GPT2 if is_gpt2 else gguf.MODEL_ARCH.LLAMA
+    architecture = ARCHITECTURES[model.config.model_type]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     if alignment:
         writer.add_custom_alignment(alignment)

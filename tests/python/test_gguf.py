@@ -170,6 +170,20 @@ def test_the_old_form_of_imatrix_weighs_as_the_new(files):
     assert (new[name] != old[name]).mean() < 0.02 and (new[name] != without[name]).mean() > 0.5
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_last_norm_stands_in_for_the_heads_importance(files, kind):
+    model = small(kind)
+    norm = model.transformer.ln_f if kind == "gpt2" else model.model.norm
+    norm.weight.data = torch.where(torch.arange(256) % 16 == 3, 15.0, 1.0)
+    head = "token_embd.weight" if kind == "gpt2" else "output.weight"
+    wanted = values_in(write(model, "f16.gguf"))[head]
+    errors = []
+    for flags in [], ["--imatrix", files.imatrix(kind)]:
+        quantize("f16.gguf", "q4_k_m", *flags)
+        errors.append(np.square(values_in("out.gguf")[head] - wanted)[:, 3::16].sum())
+    assert errors[1] < 0.3 * errors[0]
+
+
 @pytest.mark.parametrize("gram", [False, True])
 def test_a_sessions_imatrix_is_the_one_that_llama_cpp_measures(files, gram):
     model = small("llama").half().float()

@@ -36,16 +36,29 @@ def quantize(recipe, *flags, output="out.gguf"):
 
 
 def judge():
-    return llama_cpp.Judge("f16.gguf", TEXT, "logits", CONTEXT, 32)
+    """On the part of the text that the command holds out."""
+    text = TEXT.read_text()
+    Path("held-out.txt").write_text(text[len(text) * 4 // 5 :])
+    return llama_cpp.Judge("f16.gguf", "held-out.txt", "logits", CONTEXT, 32)
+
+
+def is_near(report, kl):
+    """llama.cpp leaves out the first half of each window, where these models lose most."""
+    return 0.8 * kl < report["evaluation"]["kl"]["value"] < 1.6 * kl
 
 
 @pytest.mark.parametrize(
     ("kind", "changes", "mix", "flags"),
     [
-        ("gpt2", {}, "q4_0", []),
+        ("gpt2", {"n_inner": 1024, "n_positions": 1024}, "q4_0", ["--window-length", "64"]),
         ("gpt2", {}, "iq4_nl", ["--model", "original"]),
         ("llama", {}, "q4_k_m", []),
         ("llama", {"tie_word_embeddings": True}, "q3_k_m", ["--model", "original"]),
+        ("mixtral", {}, "q4_k_m", ["--model", "original"]),
+        ("qwen3_moe", {"norm_topk_prob": True}, "q3_k_m", ["--model", "original"]),
+        ("qwen2", {}, "q2_k", []),
+        ("gemma", {}, "iq4_xs", ["--model", "original"]),
+        ("phi3", {}, "q4_k_s", ["--model", "original"]),
     ],
 )
 def test_fitting_loses_less_in_llama_cpp_and_says_how_much(kind, changes, mix, flags):
@@ -55,21 +68,13 @@ def test_fitting_loses_less_in_llama_cpp_and_says_how_much(kind, changes, mix, f
     assert types_in("out.gguf") == types_in("plain.gguf")
     assert keys_in("out.gguf") == keys_in("plain.gguf")
     assert {x["name"] for x in best["layers"]} == {x["name"] for x in plain["layers"]}
+    assert best["totals"]["bytes_after"] == plain["totals"]["bytes_after"]
+    assert "rounded to nearest" not in " ".join(best["advice"])
     assert any(layer.get("smoothing", {}).get("alpha") for layer in best["layers"])
     measured = [judge().kl(name) for name in ("plain.gguf", "out.gguf")]
     assert measured[1] < 0.6 * measured[0]
     for report, kl in zip((plain, best), measured, strict=True):
-        assert report["evaluation"]["kl"]["value"] == pytest.approx(kl, rel=0.35)
-
-
-def test_experts_are_rounded_beside_the_fitted_layers(capsys):
-    save("mixtral")
-    quantize("q4_k_m", "--evaluation-windows", "0", output="plain.gguf")
-    report = quantize("q4_k_m-best", "--model", "original")
-    printed = capsys.readouterr().err
-    assert "get no GPTQ" in printed and "will not be measured" in printed
-    assert "evaluation" not in report
-    assert judge().kl("out.gguf") < judge().kl("plain.gguf")
+        assert is_near(report, kl)
 
 
 def test_a_target_of_bits_is_fitted_too():
@@ -77,7 +82,7 @@ def test_a_target_of_bits_is_fitted_too():
     report = quantize("q4_k_m-best", "--target-bits", "3.7")
     assert 3.6 < report["bits_per_weight"] <= 3.7
     assert len({layer["format"] for layer in report["layers"]}) > 1
-    assert report["evaluation"]["kl"]["value"] == pytest.approx(judge().kl("out.gguf"), rel=0.35)
+    assert is_near(report, judge().kl("out.gguf"))
 
 
 def test_another_model_is_refused():
@@ -88,6 +93,12 @@ def test_another_model_is_refused():
     with pytest.raises(SystemExit, match=r"is not the model in.*blk\.1\.attn_k"):
         quantize("q4_0-best", "--model", "original")
     assert not list(Path().glob("out*"))
+
+
+def test_a_file_that_transformers_misreads_needs_its_original():
+    save("gpt2")  # transformers takes every GPT-2 in a GGUF file to have the usual sizes.
+    with pytest.raises(SystemExit, match=r'expects another "transformer\..*with --model'):
+        quantize("q4_0-best")
 
 
 def test_a_result_above_the_limit_does_not_take_the_outputs_name():

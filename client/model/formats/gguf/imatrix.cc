@@ -13,6 +13,8 @@
 #include "client/model/formats/gguf/source.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
+#include "kernels/codecs/elements.h"
+#include "kernels/fitting/gram.h"
 #include "proto/scheme.h"
 #include "proto/units.h"
 #include "proto/wire.h"
@@ -88,13 +90,49 @@ std::vector<std::string> LayersFor(const std::string& weight, const Model& model
   return layers;
 }
 
+// A tied embedding is also the head.
+std::string HeadOf(const Model& model) {
+  return model.tensors.contains("output.weight") ? "output" : "token_embd";
+}
+
+// llama-imatrix leaves the head out, but its input comes straight from the last norm, which scales
+// some channels far above the rest. The median is added, since a channel with a small weight may
+// have been large before the norm.
+absl::Status EstimateHeadImportance(Model& model) {
+  const std::string head = HeadOf(model);
+  if (LayersFor(head, model) != std::vector{head} || model.tensors.contains(SquaresOf(head)))
+    return absl::OkStatus();
+  const int64_t width = model.tensors.at(head + ".weight").shape[1];
+  std::vector<double> squares;
+  for (const char* name : {"output_norm.weight", "output_norm.bias"}) {
+    const auto found = model.tensors.find(name);
+    if (found == model.tensors.end()) continue;
+    const TensorSource& norm = found->second;
+    if (norm.shape != Shape{width} || !IsQuantizable(norm.dtype)) continue;
+    ASSIGN_OR_RETURN(const std::vector<std::byte> bytes, ReadWhole(norm));
+    squares.resize(width);
+    for (int64_t i = 0; i < width; ++i)
+      squares[i] += std::pow(kernels::LoadFloat(bytes.data(), norm.dtype, i), 2);
+  }
+  if (squares.empty() || !std::ranges::all_of(squares, [](double x) { return x < FLT_MAX / 2; }))
+    return absl::OkStatus();
+  const double median = kernels::PositiveMedian(squares);
+  model.tensors[SquaresOf(head)] = ComputedTensor(
+      DType::kF32, {width}, 4 * width, [squares, median](int64_t /*slice*/, MutableBytes out) {
+        for (int64_t i = 0; i < std::ssize(squares); ++i) {
+          const auto value = static_cast<float>(squares[i] + median);
+          kernels::StoreBits(kernels::Narrow(value, DType::kF32), out.data(), DType::kF32, i);
+        }
+        return absl::OkStatus();
+      });
+  return absl::OkStatus();
+}
+
 absl::Status AddEntries(const Entries& entries, Model& model) {
   bool has_any = false;
   for (const auto& [weight, sums] : entries) {
-    // A tied embedding is also the head.
-    const bool is_tied = weight == "output.weight" && !model.tensors.contains(weight);
     const std::vector<std::string> layers =
-        LayersFor(is_tied ? "token_embd.weight" : weight, model);
+        LayersFor(weight == "output.weight" ? HeadOf(model) : weight, model);
     if (layers.empty()) continue;
     const int64_t width = model.tensors.at(layers[0] + ".weight").shape[1];
     if (ElementCount(sums.shape) != width * std::ssize(layers)) {
@@ -110,7 +148,7 @@ absl::Status AddEntries(const Entries& entries, Model& model) {
     }
     has_any = true;
   }
-  if (has_any) return absl::OkStatus();
+  if (has_any) return EstimateHeadImportance(model);
   return Invalid("the model has none of its weights, such as %s; use the one for this model",
                  Quote(entries.begin()->first));
 }

@@ -6,7 +6,8 @@
 
 namespace quantd::formats::gguf {
 
-// Gives each layer that the file has an entry for the tensor `input_squares`.
+// Gives each layer that the file has an entry for the tensor `input_squares`. If the head has
+// none, it gets an estimate.
 absl::Status AddImportance(const std::string& path, Model& model);
 // Has the selected layers use those, and takes the others' away. Returns warnings.
 absl::StatusOr<std::vector<std::string>> UseImportance(Model& model, Selection& selection);

@@ -247,12 +247,8 @@ class Mixer {
         continue;
       }
       if (codec != wanted) fallbacks_[{wanted, codec}].push_back(layer);
-      // Only one rule may smooth an input, and the queries' has the most weights.
-      const bool shares_input = (place.role == Role::kKeys || place.role == Role::kValues) &&
-                                !absl::StrContains(layer, "qkv");
-      const bool smooths =
-          place.role != Role::kHead && (!shares_input || codec == FittingCodec(mix->base, width));
-      rule->second = RuleFor(rule->second, codec, smooths);
+      // The head may be the embedding too, which a fold would change.
+      rule->second = RuleFor(rule->second, codec, /*smooths=*/place.role != Role::kHead);
     }
     return absl::OkStatus();
   }

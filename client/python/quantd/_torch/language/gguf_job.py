@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -26,6 +26,8 @@ from quantd._torch.model.devices import checked_device
 from quantd._torch.observe.calibrate import listed
 from quantd._torch.sequential import results
 from quantd._torch.sequential.run import SequentialOptions, quantize_sequentially
+from quantd._torch.sequential.steps import consumers_of
+from quantd._torch.units.units import find_units
 
 Rule = dict[str, Any]
 _FITTING = ("transforms", "rounding", "guard")
@@ -58,6 +60,8 @@ def run_gguf_job(
     twin = GgufTwin(Path(job.model), job.original)
     device = default_device() if job.device is None else checked_device(job.device)
     is_measured = is_measured and _can_be_measured(job, twin)
+    if not calibrates and not is_measured:
+        return service.quantize(job.model, unfitted)
     counts = (job.windows * calibrates, job.evaluation_windows * bool(is_measured))
     calibration, held_out = windows_for_job(
         job, twin.tokenizer, twin.model.config, counts, lambda: twin.model, False, say
@@ -67,7 +71,8 @@ def run_gguf_job(
         settings = SequentialOptions(CORRECTION, device, distributed=False, restart=False)
         batches = calibration.split(windows_in_a_batch(calibration, device))
         fitted = _fit(service, twin, rules, [{"input_ids": x} for x in batches], options, settings)
-        report = _write(service, twin, rules, fitted, plan, unfitted)
+        parts = _write(service, twin, rules, fitted, unfitted)
+        report = _joined(plan, parts, options)
     else:
         report = service.quantize(job.model, unfitted)
     if is_measured:
@@ -94,22 +99,29 @@ def _rules_by_layer(path: str, options: Options, unfitted: Options) -> dict[str,
         {each["layer"]: call.rule for call in calls_of(path, given) for each in call.consumers}
         for given in (options, unfitted)
     )
-    rules = {name: wanted[name] | {"method": rule["method"]} for name, rule in typed.items()}
-    # Layers that share an input may then differ in type, and only one rule may smooth it.
-    return rules if options.target_bits is None else _unsmoothed(rules)
+    return {name: wanted[name] | {"method": rule["method"]} for name, rule in typed.items()}
 
 
-def _unsmoothed(rules: Mapping[str, Rule]) -> dict[str, Rule]:
-    return {name: {**rule, "transforms": []} for name, rule in rules.items()}
+def _smoothed_once(twin: GgufTwin, rules: Mapping[str, Rule], batch: Any) -> dict[str, Rule]:
+    """Only one rule may smooth an input, so the one with the most weights does."""
+    smoothed: set[str] = set()
+    if not twin.unpaired:  # A fold might reach one of those.
+        for unit in find_units(twin.layout, (), batch, producers=False):
+            names = sorted(consumers_of([unit]).intersection(rules))
+            weights: Counter[str] = Counter()
+            for name in names:
+                weights[repr(rules[name])] += twin.pairs[f"{name}.weight"].values.numel()
+            smoothed |= {n for n in names if repr(rules[n]) == weights.most_common(1)[0][0]}
+    return {n: rule if n in smoothed else rule | {"transforms": []} for n, rule in rules.items()}
 
 
 def _recipe_of(rules: Mapping[str, Rule]) -> dict[str, Any]:
-    """Layers with equal rules share one, as those that are smoothed together must."""
-    layers = defaultdict(list)
+    """A block's layers with equal rules share one, as those that are smoothed together must."""
+    alike = defaultdict(list)
     for name, rule in rules.items():
-        layers[repr(rule)].append(name)
-    runs = (names[i : i + 1024] for names in layers.values() for i in range(0, len(names), 1024))
-    return {"rules": [rules[run[0]] | {"match": "|".join(map(re.escape, run))} for run in runs]}
+        alike[(repr(rule), *re.findall(r"\d+", name)[:1])].append(name)
+    patterns = {names[0]: "|".join(map(re.escape, names)) for names in alike.values()}
+    return {"rules": [rules[name] | {"match": match} for name, match in patterns.items()]}
 
 
 def _can_be_measured(job: Job, twin: GgufTwin) -> bool:
@@ -131,10 +143,9 @@ def _fit(
     settings: SequentialOptions,
 ) -> Report:
     """Under the twin's names, and in memory."""
-    own = {name: rules[stored] for name, stored in twin.linear_layers().items() if stored in rules}
-    if twin.unpaired:  # A fold might reach one of those.
-        own = _unsmoothed(own)
-    asked = Options(_recipe_of(own), progress=options.progress, min_sqnr=options.min_sqnr)
+    own = {name: rules[stored] for name, stored in twin.layers.items() if stored in rules}
+    recipe = _recipe_of(_smoothed_once(twin, own, batches[0]))
+    asked = Options(recipe, progress=options.progress, min_sqnr=options.min_sqnr)
     return quantize_sequentially(service, twin.model, batches, asked, settings)
 
 
@@ -143,28 +154,34 @@ def _write(
     twin: GgufTwin,
     rules: Mapping[str, Rule],
     fitted: Report,
-    plan: Report,
     unfitted: Options,
-) -> Report:
+) -> Sequence[Mapping[str, Any]]:
+    """Returns the data of each part's report, under the file's names."""
     assert fitted.artifact is not None
-    stored_layers = twin.linear_layers()
-    layers = [each | {"name": stored_layers[each["name"]]} for each in fitted.data["layers"]]
+    layers = [each | {"name": twin.layers[each["name"]]} for each in fitted.data["layers"]]
+    parts = [{**fitted.data, "layers": layers}]
     tensors: dict[str, Any] = {}
     for name, tensor in fitted.artifact.tensors.items():
         layer, _, role = name.rpartition(".")
         if role == "weight_blocks":
             rows = twin.pairs[f"{layer}.weight"].rows
-            tensors[f"{stored_layers[layer]}.{role}"] = tensor.torch()[rows]
-        elif name in twin.pairs and not tensor.torch().equal(twin.model.get_parameter(name)):
+            tensors[f"{twin.layers[layer]}.{role}"] = tensor.torch()[rows]
+        elif name in twin.pairs and not tensor.torch().equal(twin.pairs[name].values):
             stored, tensors[stored] = twin.as_stored(name, tensor.torch())  # Smoothing's folds.
 
-    warnings = plan.data["warnings"] + fitted.data["warnings"]
-    if rest := {name: rules[name] for name in rules.keys() - set(stored_layers.values())}:
-        report = _round(service, twin, rest, unfitted)
+    rest = sorted(rules.keys() - set(twin.layers.values()))
+    in_blocks = [layer for layer in rest if layer.startswith("blk.")]
+    if in_blocks:
+        way_out = "" if unfitted.imatrix else "; give them an --imatrix"
+        warn(f"{listed(in_blocks)} cannot be calibrated here, so get no GPTQ{way_out}")
+    others = [layer for layer in rest if not layer.startswith("blk.")]
+    for names, asked in (in_blocks, unfitted), (others, replace(unfitted, imatrix=None)):
+        if not names:
+            continue
+        report = _round(service, twin, {name: rules[name] for name in names}, asked)
         assert report.artifact is not None
         tensors |= report.artifact.tensors
-        layers += report.data["layers"]
-        warnings += report.data["warnings"]
+        parts.append(report.data)
 
     output = _native.PartialOutput(unfitted.to_native(), {}, True)
     try:
@@ -173,24 +190,31 @@ def _write(
         output.commit()
     finally:
         output.close(False)
-    whole = {"layers": layers, "dry_run": False, "warnings": warnings}
-    return results.finished({k: v for k, v in plan.data.items() if k != "forecast"} | whole, None)
+    return parts
+
+
+def _joined(plan: Report, parts: Sequence[Mapping[str, Any]], options: Options) -> Report:
+    """The sizes are the plan's, since the twin's types are not the file's."""
+    found = {layer["name"]: layer for part in parts for layer in part["layers"]}
+    data = {name: value for name, value in plan.data.items() if name != "forecast"}
+    data["layers"] = [
+        found[each["name"]] | {size: each[size] for size in ("bytes_before", "bytes_after")}
+        for each in plan.data["layers"]
+    ]
+    data["warnings"] = [each for part in (plan.data, *parts) for each in part["warnings"]]
+    return results.finished(
+        data | {"dry_run": False, "given_recipe": options.loaded_recipe()}, None
+    )
 
 
 def _round(
     service: Service, twin: GgufTwin, rules: Mapping[str, Rule], unfitted: Options
 ) -> Report:
-    """What the twin does not multiply by as a layer: embeddings, and stacked experts."""
+    """What the twin does not multiply by as a layer, such as an embedding."""
     tensors = {}
     for name in (f"{layer}.weight" for layer in rules):
         dtype, shape = twin.file.header(name)
         tensors[name] = LazyTensor(dtype, tuple(shape), partial(twin.read, name))
-    in_blocks = sorted(layer for layer in rules if layer.startswith("blk."))
-    imatrix = unfitted.imatrix if in_blocks else None
-    notes = []
-    if in_blocks:
-        way_out = "" if imatrix else "; give them an --imatrix"
-        notes = [f"{listed(in_blocks)} cannot be calibrated here, so get no GPTQ{way_out}"]
-    recipe = _recipe_of({layer: _unfitted(rule) for layer, rule in sorted(rules.items())})
-    asked = Options(recipe, imatrix=imatrix, min_sqnr=unfitted.min_sqnr, notes=notes)
+    recipe = _recipe_of({layer: _unfitted(rule) for layer, rule in rules.items()})
+    asked = Options(recipe, imatrix=unfitted.imatrix, min_sqnr=unfitted.min_sqnr)
     return service.quantize(tensors, replace(asked, progress=unfitted.progress))

@@ -6,6 +6,7 @@ names are looked up. The rest is read off the weights, which also shows that the
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,11 @@ import torch
 from quantd import _native
 from quantd._errors import InvalidInputError
 from quantd._tensors import Tensor
-from quantd._torch.checkpoint.comparison import check_whole
 from quantd._torch.language.models import load_language_model, load_tokenizer
 from quantd._torch.model.devices import CPU
+from quantd._torch.model.layout import Layout, Slot
 from quantd._torch.model.loader import quietly
+from quantd._torch.model.stacks import DOWN, GATE_UP
 from quantd._torch.model.stored import config_in, folder_of
 
 _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
@@ -27,11 +29,16 @@ _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
 
 @dataclass(frozen=True)
 class Pair:
-    """The file's tensor `stored` is `parameter[rows] + offset`."""
+    """The file's tensor `stored` is `values[rows] + offset`."""
 
+    slot: Slot
     stored: str
     rows: torch.Tensor
     offset: float = 0
+
+    @property
+    def values(self) -> torch.Tensor:
+        return self.slot.of(self.slot.whole.detach())
 
 
 class GgufTwin:
@@ -42,34 +49,35 @@ class GgufTwin:
         self.file = _native.Model.open(str(path))
         self.model, self.tokenizer = self._load()
         _make_linear(self.model)
-        self.pairs = self._paired()  # By the parameter's name.
-        names = [name for name, _ in self.model.named_parameters()]
-        self.unpaired = [name for name in names if name not in self.pairs]
+        layout = self.layout = Layout(self.model)
+        self.pairs = self._paired(layout)  # By the names of the model's checkpoint.
+        self.unpaired = [
+            name
+            for name, slot in layout.slots.items()
+            if name not in self.pairs and isinstance(slot.whole, torch.nn.Parameter)
+        ]
+        # The file's layer for each of the model's that multiplies by a matrix.
+        self.layers = {
+            name: self.pairs[layer.weight.name].stored.removesuffix(".weight")
+            for name, layer in layout.layers.items()
+            if layer.weight.name in self.pairs
+        }
 
     def read(self, stored: str) -> torch.Tensor:
         dtype, shape, data = self.file.read(stored)
         return Tensor(dtype, tuple(shape), data).torch()
 
-    def linear_layers(self) -> dict[str, str]:
-        """The file's layer for each of the model's that multiplies by a matrix."""
-        return {
-            name: self.pairs[f"{name}.weight"].stored.removesuffix(".weight")
-            for name, module in self.model.named_modules()
-            if isinstance(module, torch.nn.Linear) and f"{name}.weight" in self.pairs
-        }
-
     def as_stored(self, name: str, changed: torch.Tensor) -> tuple[str, torch.Tensor]:
-        """The file's name and form of new values for a parameter."""
+        """The file's name and form of new values for a tensor of the model."""
         pair = self.pairs[name]
         values = changed[pair.rows].float() + pair.offset
         return pair.stored, values.to(self.read(pair.stored).dtype)
 
-    @torch.no_grad()
     def take(self, floats: Mapping[str, Tensor]) -> None:
         """Gives the model the weights of another file of it."""
-        for name, pair in self.pairs.items():
-            parameter = self.model.get_parameter(name)
-            parameter[pair.rows] = (floats[pair.stored].torch().float() - pair.offset).to(parameter)
+        for pair in self.pairs.values():
+            own = pair.values
+            own[pair.rows] = (floats[pair.stored].torch().float() - pair.offset).to(own)
 
     def _load(self) -> tuple[Any, Any]:
         import transformers
@@ -89,9 +97,11 @@ class GgufTwin:
                     *place,
                     dtype=torch.bfloat16 if "BF16" in types else torch.float32,
                     output_loading_info=True,
+                    ignore_mismatched_sizes=True,
                     **options,
                 )
-            check_whole(self._path, found)
+            if wrong := [*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])]:
+                raise ValueError(f'it expects another "{min(wrong)}"')
         except Exception as error:  # Each of its readers has exceptions of its own.
             reason = str(error).strip().partition("\n")[0]
             raise InvalidInputError(
@@ -100,17 +110,18 @@ class GgufTwin:
             ) from error
         return model.eval(), tokenizer
 
-    def _paired(self) -> dict[str, Pair]:
-        stored_names = set(self.file.names())
+    def _paired(self, layout: Layout) -> dict[str, Pair]:
+        shapes = {name: tuple(self.file.header(name)[1]) for name in self.file.names()}
         names = _name_map(self.file, self.model.config.get_text_config().num_hidden_layers)
+        paths = {module: path for path, module in self.model.named_modules()}
         pairs = {}
-        for name, parameter in self.model.named_parameters():
-            stored = names.get_name(name, try_suffixes=(".weight", ".bias"))
-            if stored == _HEAD and stored not in stored_names:
-                stored = _EMBEDDING
-            if stored not in stored_names or parameter.ndim > 2:
+        for name, slot in layout.slots.items():
+            stored = _stored_name(slot, paths[slot.module], names)
+            if slot.module is self.model.get_output_embeddings() and slot.attribute == "weight":
+                stored = _HEAD if _HEAD in shapes else _EMBEDDING
+            if stored is None or shapes.get(stored) != slot.of(slot.whole).shape:
                 continue
-            if (pair := _pair_of(parameter.detach(), stored, self.read(stored))) is None:
+            if (pair := _pair_of(slot, stored, self.read(stored))) is None:
                 raise self._not_one_model(f'its "{name}" does not have the values of "{stored}"')
             pairs[name] = pair
         if not any(pair.stored.startswith("blk.") for pair in pairs.values()):
@@ -137,6 +148,21 @@ def _name_map(file: _native.Model, blocks: int) -> Any:
     )
 
 
+def _stored_name(slot: Slot, path: str, names: Any) -> str | None:
+    """`path` is that of the slot's module. None for what the converter may compute anew."""
+    if slot.expert is not None:
+        block = re.search(r"\.(\d+)\.", path)
+        if block is None or slot.attribute not in (GATE_UP, DOWN):
+            return None
+        is_up = slot.rows is not None and slot.rows.start
+        part = "down" if slot.attribute == DOWN else "up" if is_up else "gate"
+        return f"blk.{block[1]}.ffn_{part}_exps.{slot.expert}.weight"
+    if slot.attribute not in ("weight", "bias"):
+        return None
+    layer = names.get_name(slot.layer) or names.get_name(path)
+    return f"{layer}.{slot.attribute}" if layer else None
+
+
 def _make_linear(model: Any) -> None:
     from transformers.pytorch_utils import Conv1D
 
@@ -152,18 +178,17 @@ def _make_linear(model: Any) -> None:
         model.config.tie_word_embeddings = False
 
 
-def _pair_of(own: torch.Tensor, name: str, stored: torch.Tensor) -> Pair | None:
-    if own.shape != stored.shape or not own.ndim:
-        return None
+def _pair_of(slot: Slot, name: str, stored: torch.Tensor) -> Pair | None:
+    own = slot.of(slot.whole.detach())
     # Either may have been rounded from the other.
     coarser = min(own.dtype, stored.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
     rows = torch.arange(len(own))
     if own.ndim == 1 and torch.allclose(own.float() + 1, stored.float(), torch.finfo(coarser).eps):
-        return Pair(name, rows, offset=1)
+        return Pair(slot, name, rows, offset=1)
     own, stored = (each.to(coarser).reshape(len(rows), -1) for each in (own, stored))
     if not own.equal(stored):
         rows[_order_by_content(stored)] = _order_by_content(own)
-    return Pair(name, rows) if own[rows].equal(stored) else None
+    return Pair(slot, name, rows) if own[rows].equal(stored) else None
 
 
 def _order_by_content(matrix: torch.Tensor) -> torch.Tensor:

@@ -66,14 +66,25 @@ HWY_INLINE LaneArray<float> ArrayOf(Lanes lanes) {
 
 // Lane k of `lanes[i]` becomes `starts[k][i]`.
 HWY_INLINE void Transpose(const LaneArray<const float*>& starts, int count, Values lanes) {
-  HWY_ALIGN std::array<LaneArray<float>, 16> tile;
-  for (int first = 0; first < count; first += std::ssize(tile)) {
-    for (int64_t k = 0; k < kLanes; ++k) {
-      HWY_UNROLL(16)
-      for (int i = 0; i < std::ssize(tile); ++i) tile[i][k] = starts[k][first + i];
+  const BlockTag d;
+  for (int first = 0; first < count; first += kLanes) {
+    LaneArray<Lanes> tile;
+    HWY_UNROLL(16)
+    for (int64_t k = 0; k < kLanes; ++k) tile[k] = hn::LoadU(d, starts[k] + first);
+#if HWY_TARGET != HWY_SCALAR
+    // Each round moves a bit of an element's column to its row.
+    HWY_UNROLL(4)
+    for (int64_t done = 1; done < kLanes; done *= 2) {
+      const LaneArray<Lanes> before = tile;
+      HWY_UNROLL(8)
+      for (int64_t k = 0; k < kLanes / 2; ++k) {
+        tile[k] = hn::ConcatEven(d, before[2 * k + 1], before[2 * k]);
+        tile[k + kLanes / 2] = hn::ConcatOdd(d, before[2 * k + 1], before[2 * k]);
+      }
     }
-    for (int i = 0; i < std::ssize(tile); ++i)
-      lanes[first + i] = hn::Load(BlockTag(), tile[i].data());
+#endif
+    HWY_UNROLL(16)
+    for (int64_t k = 0; k < kLanes; ++k) lanes[first + k] = tile[k];
   }
 }
 
@@ -156,7 +167,7 @@ class BlockRun {
       for (int i = 0; i < codec_.values; ++i) block_.x[i] *= block_.weights[i];
     }
     if (op_.importance != nullptr) return LoadByColumn(op_.importance, block_.weights);
-    std::fill_n(block_.weights, codec_.values, All(1));
+    if (!codec_.has_plain_rounding()) std::fill_n(block_.weights, codec_.values, All(1));
   }
 
   // False, with nothing added, if some value may be NaN or out of range, or its square underflow.

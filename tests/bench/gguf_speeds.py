@@ -5,13 +5,23 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gguf
+import numpy as np
 from service import Process, race_processes
 from timing import Line, NotRunError, require
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "python"))
-from gguf_models import small, types_in, write
+from gguf_models import finish, small, types_in, write
 
-MIXES = ("q4_0", "iq4_nl", "q4_k_m", "q3_k_m", "q8_0")
+# With whether it has an imatrix.
+CASES = (
+    ("q4_k_m", False),
+    ("q3_k_m", False),
+    ("iq4_nl", False),
+    ("q4_0", True),
+    ("q4_0", False),
+    ("q8_0", False),
+)
 
 
 def model_file(path, blocks):
@@ -19,9 +29,24 @@ def model_file(path, blocks):
     return write(small("llama", 2048, blocks, intermediate_size=5632), path)
 
 
-def quantctl(source, mix):
+def imatrix_file(source, path):
+    random, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "llama")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["none"])
+    for key in "count", "size":
+        writer.add_uint32(f"imatrix.chunk_{key}", 1)
+    for tensor in gguf.GGUFReader(source).tensors:
+        if tensor.name.startswith("blk.") and len(tensor.shape) == 2:
+            sums = random.lognormal(size=(1, int(tensor.shape[0]))).astype("f")
+            writer.add_tensor(f"{tensor.name}.in_sum2", sums)
+            writer.add_tensor(f"{tensor.name}.counts", np.ones((1, 1), "f"))
+    finish(writer)
+    return path
+
+
+def quantctl(source, mix, *flags):
     output = source.with_name("ours.gguf")
-    flags = ["--recipe", mix, "--backend", "cpu", "-q"]
+    flags = [*flags, "--recipe", mix, "--backend", "cpu", "-q"]
     return Process(output, "quantctl", "quantize", source, "-o", output, *flags)
 
 
@@ -32,22 +57,23 @@ def against_llama_quantize(options):
     threads = str(len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as folder:
         source, output = model_file(Path(folder, "large.gguf"), 11), Path(folder, "theirs.gguf")
-        for mix in MIXES:
-            ours, peer = (
-                quantctl(source, mix),
-                Process(output, program, source, output, mix, threads),
-            )
-            yield race_processes(
-                options, f"1 GB of GGUF to {mix}", ours, {"llama-quantize": peer}, 3
-            )
+        imatrix = imatrix_file(source, Path(folder, "imatrix.gguf"))
+        for mix, is_weighted in CASES:
+            flags = ["--imatrix", imatrix] * is_weighted
+            ours = quantctl(source, mix, *flags)
+            peer = Process(output, program, *flags, source, output, mix, threads)
+            name = f"1 GB of GGUF to {mix}{', with an imatrix' * is_weighted}"
+            yield race_processes(options, name, ours, {"llama-quantize": peer}, 3)
             require(types_in(ours.output) == types_in(output), mix)
         yield Line(
             "Its memory", "llama-quantize", ours.peak, peer.peak, peer.peak / ours.peak, None, "MB"
         )
-        tenth = quantctl(model_file(Path(folder, "tenth.gguf"), 1), MIXES[-1])
+        double = quantctl(model_file(source, 22), mix)
         for _ in range(options.rounds):
-            tenth()
-        yield Line("Its memory", "0.1 GB", ours.peak, tenth.peak, tenth.peak / ours.peak, 0.9, "MB")
+            double()
+        yield Line(
+            "2 GB, memory", "1 GB", double.peak, ours.peak, ours.peak / double.peak, 0.9, "MB"
+        )
 
 
 SUITES = {"gguf": against_llama_quantize}

@@ -123,6 +123,13 @@ def _add_keys(writer, config, tokenizer):
     writer.add_eos_token_id(config.eos_token_id)
 
 
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write(model, path, tokenizer=None, dtype=torch.float16, alignment=None):
     architecture = ARCHITECTURES[model.config.model_type]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
@@ -137,10 +144,7 @@ def write(model, path, tokenizer=None, dtype=torch.float16, alignment=None):
             writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
             writer.add_tensor(name, weight.to(dtype).contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 

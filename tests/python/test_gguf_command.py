@@ -57,7 +57,7 @@ def is_near(report, kl):
         ("mixtral", {}, "q4_k_m", ["--model", "original"]),
         ("qwen3_moe", {"norm_topk_prob": True}, "q3_k_m", ["--model", "original"]),
         ("qwen2", {}, "q2_k", []),
-        ("gemma", {}, "iq4_xs", ["--model", "original"]),
+        ("gemma", {"initializer_range": 0.02}, "iq4_xs", ["--model", "original"]),
         ("phi3", {}, "q4_k_s", ["--model", "original"]),
     ],
 )

@@ -121,9 +121,8 @@ def test_the_alpha_found_is_near_the_best_for_the_true_error(session):
 def test_alpha_is_chosen_for_the_rounding_of_fp4_inputs_too(session, preset):
     # GPTQ hides errors on channels that others can stand in for, but not those of the inputs.
     x, layers = inputs(600, 128), torch.nn.ModuleDict({"a": torch.nn.Linear(128, 48, bias=False)})
-    x[:, ::16] = 20 * x[:, :1]
+    x[:, ::16] = 10 * x[:, :1]
     weight = weights(48, 128)
-    weight[:, ::16] /= 20
     layers["a"].weight.data = torch.from_numpy(weight)
     session.observe("a", x)
     session.observe("a", x, role="gram")

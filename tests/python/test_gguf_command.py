@@ -101,6 +101,13 @@ def test_a_file_that_transformers_misreads_needs_its_original():
         quantize("q4_0-best")
 
 
+def test_a_file_that_does_not_fit_in_memory_is_refused(monkeypatch):
+    save("llama")
+    monkeypatch.setattr("quantd._torch.language.gguf_twin.host_bytes", lambda: 1 << 20)
+    with pytest.raises(SystemExit, match=r"by itself takes.*--model"):
+        quantize("q4_0-best")
+
+
 def test_a_result_above_the_limit_does_not_take_the_outputs_name():
     save("llama")
     with pytest.raises(SystemExit, match="above the 1e-09 allowed"):

@@ -78,7 +78,7 @@ def run_gguf_job(
     if is_measured:
         say("Loading the result, and comparing it with the float model")
         with closing(Reference(twin.model, held_out, None)) as reference:
-            twin.take(service.dequantize(Path(options.output or ""), progress=False))
+            twin.take(Path(options.output or ""))
             report.add_evaluation(reference.compare(twin.model))
     return report
 

@@ -6,8 +6,8 @@ names are looked up. The rest is read off the weights, which also shows that the
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from quantd import _native
 from quantd._errors import InvalidInputError
 from quantd._tensors import Tensor
-from quantd._torch.language.models import load_language_model, load_tokenizer
+from quantd._torch.language.models import host_bytes, load_language_model, load_tokenizer
 from quantd._torch.model.devices import CPU
 from quantd._torch.model.layout import Layout, Slot
 from quantd._torch.model.loader import quietly
@@ -73,11 +73,17 @@ class GgufTwin:
         values = changed[pair.rows].float() + pair.offset
         return pair.stored, values.to(self.read(pair.stored).dtype)
 
-    def take(self, floats: Mapping[str, Tensor]) -> None:
-        """Gives the model the weights of another file of it."""
+    def take(self, path: Path) -> None:
+        """Gives the model the weights of another file of it, as the package gguf decodes them."""
+        import gguf
+
+        tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         for pair in self.pairs.values():
-            own = pair.values
-            own[pair.rows] = (floats[pair.stored].torch().float() - pair.offset).to(own)
+            expert, own = pair.slot.expert, pair.values
+            tensor = tensors[pair.stored.replace(f"_exps.{expert}.", "_exps.")]
+            data = tensor.data if expert is None else tensor.data[expert]
+            floats = torch.tensor(gguf.dequantize(data, tensor.tensor_type))
+            own[pair.rows] = (floats - pair.offset).to(own)
 
     def _load(self) -> tuple[Any, Any]:
         import transformers
@@ -85,7 +91,14 @@ class GgufTwin:
         if self._original is not None:
             folder = folder_of(self._original)
             return load_language_model(folder, config_in(folder), CPU), load_tokenizer(folder)
-        types = {self.file.header(name)[0] for name in self.file.names()}
+        types, shapes = zip(*map(self.file.header, self.file.names()), strict=True)
+        # transformers first makes every tensor F32, and then copies it into the model.
+        if (needed := 6 * sum(map(math.prod, shapes))) > host_bytes():
+            raise InvalidInputError(
+                f'running "{self._path}" by itself takes {needed / 2**30:.1f} GiB, and this machine '
+                f"has {host_bytes() / 2**30:.1f}; name the model that it was converted from, with "
+                "--model, or use an --imatrix and a preset without -best"
+            )
         place = (self._path.resolve().parent,)
         options = {"gguf_file": str(self._path.resolve())}
         try:

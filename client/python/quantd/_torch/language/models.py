@@ -67,12 +67,13 @@ def place_for(folder: Path, wanted: torch.device | None) -> torch.device | None:
     return None if can_spread and _room_for(folder) < sum(gpus) else torch.device("cpu")
 
 
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def fits_in_memory(folder: Path, wanted: torch.device | None) -> bool:
-    place, host = (
-        place_for(folder, wanted),
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-    )
-    return place is None or place.type != "cpu" or _room_for(folder) < host
+    place = place_for(folder, wanted)
+    return place is None or place.type != "cpu" or _room_for(folder) < host_bytes()
 
 
 def _type_to_load_in(config: Any) -> Any:

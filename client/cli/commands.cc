@@ -168,6 +168,15 @@ absl::Status RunQuantize(Service& service, QuantizeCommand command) {
     return Invalid("the format %s is one file; leave --max-shard-size out", format.name);
   ASSIGN_OR_RETURN(v1::Recipe recipe, LoadRecipe(command.recipe));
   if (command.group_size) RETURN_IF_ERROR(SetGroupSize(recipe, *command.group_size));
+  const auto fits_a_mix = [](const v1::Rule& rule) {
+    return !rule.gguf_mix().empty() && !rule.transforms().empty();
+  };
+  if (!command.session && std::ranges::any_of(recipe.rules(), fits_a_mix)) {
+    return Invalid(
+        "the recipe %s runs the model; give this command to `python -m quantd`, or "
+        "take a preset without -best and an --imatrix",
+        Quote(command.recipe));
+  }
   ASSIGN_OR_RETURN(const Model model, OpenModel(command.input));
 
   command.options.model_name = command.input;

@@ -355,7 +355,7 @@ class BlockEncoder {
       loss += group.weights[i] * (target - value) * (target - value);
       if (is_final) {
         group.codes[i] = levels_.NearestCode(steps);
-        group.restored[i] = value;
+        group.restored[i] = value + All(0);  // Not every Clamped keeps the sign of a zero.
       }
       const Lanes error = group.x[i] - value;
       for (int k = 0; compensates && k < i; ++k) added[k] += group.Coupling(k, i) * error;

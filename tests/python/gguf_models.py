@@ -110,7 +110,8 @@ def _add_keys(writer, config, tokenizer):
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
         writer.add_expert_count(config.num_local_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
-    tokens = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    known = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    tokens = [token or f"[PAD{number}]" for number, token in enumerate(known)]
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -205,6 +206,33 @@ def test_a_sessions_imatrix_is_the_one_that_llama_cpp_measures(files, gram):
     llama_cpp.run("quantize", "--imatrix", "ours.gguf", files.model("llama"), "q.gguf", "iq2_xs", 1)
 
 
+def test_a_sessions_imatrix_has_a_place_for_idle_experts(files):
+    session = quantd.connect(store="sqlite:store.db").session("mine")
+    with session.writer() as writer:
+        for block, expert in (0, 1), (1, 3):
+            name = f"model.layers.{block}.block_sparse_moe.experts.{expert}.w2"
+            writer.observe(name, torch.randn(4, 256), moments=True)
+    quantctl("sessions", "imatrix", "mine", "-o", "ours.gguf", "--store", "sqlite:store.db")
+    assert values_in("ours.gguf")["blk.0.ffn_down_exps.weight.counts"].tolist() == [
+        [0],
+        [4],
+        [0],
+        [0],
+    ]
+    model, flags = files.model("experts"), ["--imatrix", "ours.gguf"]
+    assert "has nothing for" in quantize(model, "q4_k_m", *flags)
+    llama_cpp.run("quantize", *flags, model, "theirs.gguf", "q4_k_m", 1)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1])
+def test_an_imatrix_with_no_sum_of_squares_is_refused(files, value):
+    shutil.copy(files.imatrix("llama"), "bad.gguf")
+    tensors = gguf.GGUFReader("bad.gguf", "r+").tensors
+    next(x for x in tensors if x.name == "blk.1.attn_q.weight.in_sum2").data.flat[5] = value
+    message = quantize(files.model("llama"), "q4_0", "--imatrix", "bad.gguf", fails=True)
+    assert "bad.gguf" in message and "blk.1.attn_q" in message
+
+
 @pytest.mark.parametrize("bits", [3.1, 5])
 def test_a_target_of_bits_gives_each_tensor_its_type(client, files, bits):
     with pytest.warns(UserWarning, match="sensitivities"):
@@ -238,6 +266,7 @@ def test_what_does_not_go_together_is_refused(files):
         ((model, "q4_0", "--imatrix", TEXT), "no importance matrix"),
         ((model, "q4_0", "--imatrix", files.imatrix("narrow")), "the one for this model"),
         ((model, "q4_k"), "q4_k_"),
+        ((model, "q4_0-best"), "python -m quantd"),
     ]:
         assert words in quantize(*arguments, fails=True)
     assert not Path("out.gguf").exists()

@@ -1,11 +1,13 @@
 """`python -m quantd quantize` on GGUF files, with llama.cpp as their judge."""
 
 import json
+import re
 from pathlib import Path
 
 import llama_cpp
 import pytest
 import torch
+import transformers
 from gguf_models import CONTEXT, byte_tokenizer, keys_in, small, types_in, write
 
 from quantd._command import main
@@ -22,7 +24,10 @@ def folder(tmp_path, monkeypatch):
 
 
 def save(kind, **changes):
-    model = small(kind, **changes)
+    return saved(small(kind, **changes))
+
+
+def saved(model):
     model.save_pretrained("original")
     byte_tokenizer().save_pretrained("original")
     write(model, "f16.gguf")
@@ -106,6 +111,68 @@ def test_a_file_that_does_not_fit_in_memory_is_refused(monkeypatch):
     monkeypatch.setattr("quantd._torch.language.gguf_twin.host_bytes", lambda: 1 << 20)
     with pytest.raises(SystemExit, match=r"by itself takes.*--model"):
         quantize("q4_0-best")
+
+
+def test_an_original_in_bf16_is_the_model_of_its_f16_file():
+    model = small("llama").bfloat16()
+    model.lm_head.weight.data[0, :2] = torch.tensor([3e-8, 1e-6])
+    saved(model)
+    assert "evaluation" in quantize("q4_0", "--model", "original")
+
+
+@pytest.mark.parametrize("rows", [258, 320])
+def test_a_vocabulary_may_be_padded_on_either_side(rows):
+    model = save("llama", vocab_size=288, tie_word_embeddings=True)
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    model.save_pretrained("original")
+    report = quantize("q8_0-best", "--model", "original")
+    assert "evaluation" in report and all("output" in layer for layer in report["layers"])
+
+
+def test_the_original_may_also_take_images():
+    text = save("llama")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision = transformers.CLIPVisionConfig(num_attention_heads=2, **sizes)
+    whole = transformers.LlavaForConditionalGeneration(
+        transformers.LlavaConfig(vision_config=vision, text_config=text.config, image_token_index=0)
+    )
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained("original")
+    assert is_near(quantize("q4_0-best", "--model", "original"), judge().kl("out.gguf"))
+
+
+def test_biases_that_transformers_drops_need_the_original():
+    save("llama", mlp_bias=True)
+    with pytest.raises(SystemExit, match=r'leaves out "blk\.0\.ffn_down\.bias".*with --model'):
+        quantize("q4_0-best")
+
+
+def test_what_the_original_lacks_is_rounded_and_named(capsys):
+    model = save("llama")
+    del model.model.layers[1]
+    model.config.num_hidden_layers = 1
+    model.save_pretrained("original")
+    report = quantize("q4_0-best", "--model", "original")
+    printed = capsys.readouterr().err
+    assert re.search(r"blk\.1\.attn_k.*get no GPTQ", printed) and "will not be measured" in printed
+    assert "evaluation" not in report and types_in("out.gguf")["blk.1.attn_k.weight"] == "Q4_0"
+
+
+def test_a_dry_run_checks_the_original_and_writes_nothing():
+    save("llama")
+    report = quantize("q4_0-best", "--dry-run")
+    assert int(report["forecast"]["memory_bytes"]) > 0 and not list(Path().glob("out*"))
+    with pytest.raises(SystemExit, match="nowhere"):
+        quantize("q4_0-best", "--dry-run", "--model", "./nowhere")
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-kl", "1"]])
+def test_the_output_never_replaces_the_model(flags):
+    save("llama")
+    before = Path("f16.gguf").read_bytes()
+    with pytest.raises(SystemExit, match="would replace an input"):
+        quantize("q4_0", *flags, output="f16.gguf")
+    assert Path("f16.gguf").read_bytes() == before
 
 
 def test_a_result_above_the_limit_does_not_take_the_outputs_name():

@@ -310,10 +310,12 @@ TEST_F(StagesTest, EveryCodecTakesEveryStage) {
     };
     const double plain = sqnr("}}");
     EXPECT_GT(plain, 3.5 * 8 * codec.bytes / codec.values);  // For each bit of a weight.
-    const double searched = sqnr(R"(, "scale_fit": "search"}})");
-    EXPECT_GE(searched, plain);
-    EXPECT_GT(sqnr(R"(}}, "transforms": [{"awq": {}}])"), plain + 3);
-    EXPECT_GT(sqnr(std::string("}}") + kWithGptq), searched);
+    EXPECT_GE(sqnr(R"(, "scale_fit": "search"}})"), plain);
+    const std::string with_awq = R"(}}, "transforms": [{"awq": {}}])";
+    const double smoothed = sqnr(with_awq);
+    // A float's error is in proportion to it, however it is scaled.
+    EXPECT_GE(smoothed, plain + (codec.scale_type == DType::kF8E8M0 ? 0 : 3));
+    EXPECT_GT(sqnr(with_awq + kWithGptq), smoothed + 1);
     EXPECT_TRUE(Fails(Quantize(alone_, start + R"(, "pack": true}})"), kInvalid, {codec.name}));
     EXPECT_TRUE(
         Fails(Quantize({{"c.weight", Gaussian({2, 33}, 1)}}, start + "}}"), kInvalid, {"[2, 33]"}));

@@ -19,6 +19,7 @@ from quantd._files import check_output
 from quantd._job import Job
 from quantd._options import Options
 from quantd._report import MIN_SQNR, Report, json_float
+from quantd._service import native_model
 from quantd._texts import read_dataset, read_documents
 from quantd._verify import need_packages, verify
 
@@ -144,10 +145,12 @@ def _quantize(given: argparse.Namespace) -> None:
             "a GGUF model, --model and --imatrix are for a GGUF output; "
             f'end "{given.output}" in .gguf'
         )
+    inputs = [each for each in (given.text, given.recipe, given.imatrix) if each]
+    if is_gguf:
+        inputs += native_model(given.model).files
+        check_output(given.output, inputs)
     if given.report is not None:
-        check_output(
-            given.report, [each for each in (given.text, given.recipe, given.imatrix) if each]
-        )
+        check_output(given.report, inputs)
         for folder in (given.model, given.output):
             if Path(given.report).resolve().is_relative_to(Path(folder).resolve()) and (
                 folder is given.output or os.path.exists(given.report)

@@ -124,7 +124,7 @@ absl::StatusOr<Assets> Assets::Read(const std::string& folder) {
   if (config == names.end()) {
     return Invalid(
         "compressed-tensors needs the model's config.json, which is not in %s; put it there, or "
-        "end the output in .safetensors for the raw format",
+        "end the output in .safetensors for the raw format, or in .gguf for a GGUF file",
         folder.empty() ? "a folder of assets" : Quote(folder));
   }
   Assets assets;

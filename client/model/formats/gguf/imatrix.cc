@@ -142,6 +142,12 @@ absl::Status AddEntries(const Entries& entries, Model& model) {
     for (int64_t i = 0; i < std::ssize(layers); ++i) {
       const TensorSource own = PartOf(sums, i * width, {width});
       ASSIGN_OR_RETURN(const std::vector<std::byte> bytes, ReadWhole(own));
+      for (int64_t channel = 0; channel < width; ++channel) {
+        const float sum = kernels::LoadFloat(bytes.data(), DType::kF32, channel);
+        if (sum >= 0 && std::isfinite(sum)) continue;
+        return Invalid("it has %g as a sum of squares for %s; make it again, from the BF16 model",
+                       sum, Quote(weight));
+      }
       // An expert that got no token has zeros.
       if (std::ranges::count(bytes, std::byte{0}) < std::ssize(bytes))
         model.tensors[SquaresOf(layers[i])] = own;
@@ -164,6 +170,10 @@ std::optional<std::pair<std::string, int64_t>> PlaceOf(const std::string& layer)
       {R"(.*layers\.(\d+)\.self_attn\.o_proj)", R"(blk.\1.attn_output)"},
       {R"(.*layers\.(\d+)\.mlp\.(gate|up|down)_proj)", R"(blk.\1.ffn_\2)"},
       {R"(.*layers\.(\d+)\.mlp\.experts\.\d{1,5}\.(gate|up|down)_proj)", R"(blk.\1.ffn_\2_exps)"},
+      {R"(.*layers\.(\d+)\.mlp\.shared_experts?\.(gate|up|down)_proj)", R"(blk.\1.ffn_\2_shexp)"},
+      {R"(.*layers\.(\d+)\.block_sparse_moe\.experts\.\d{1,5}\.w1)", R"(blk.\1.ffn_gate_exps)"},
+      {R"(.*layers\.(\d+)\.block_sparse_moe\.experts\.\d{1,5}\.w2)", R"(blk.\1.ffn_down_exps)"},
+      {R"(.*layers\.(\d+)\.block_sparse_moe\.experts\.\d{1,5}\.w3)", R"(blk.\1.ffn_up_exps)"},
   };
   for (const auto& [pattern, rewrite] : kNames) {
     std::string name;
@@ -288,6 +298,13 @@ absl::StatusOr<std::vector<std::string>> WriteImatrix(
     return Unready(
         "no layer has moments or a Gram matrix, and a name such as blk.0.attn_q or "
         "model.layers.0.self_attn.q_proj; observe them so");
+  }
+  // A block's last experts may have got no token, and then only other blocks show that they exist.
+  size_t experts = 0;
+  for (const auto& [name, stack] : stacks) experts = std::max(experts, stack.counts.size());
+  for (auto& [name, stack] : stacks) {
+    if (absl::EndsWith(name, "_exps.weight")) stack.counts.resize(experts);
+    stack.sums.resize(stack.counts.size() * stack.width);
   }
   RETURN_IF_ERROR(WriteStacks(path, stacks, source));
   return left_out;

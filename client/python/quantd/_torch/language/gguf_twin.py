@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,9 @@ from typing import Any
 import torch
 
 from quantd import _native
-from quantd._errors import InvalidInputError
+from quantd._errors import InvalidInputError, warn
 from quantd._tensors import Tensor
-from quantd._torch.language.models import host_bytes, load_language_model, load_tokenizer
+from quantd._torch.language.models import has_room, host_bytes, load_language_model, load_tokenizer
 from quantd._torch.model.devices import CPU
 from quantd._torch.model.layout import Layout, Slot
 from quantd._torch.model.loader import quietly
@@ -25,6 +27,7 @@ from quantd._torch.model.stacks import DOWN, GATE_UP
 from quantd._torch.model.stored import config_in, folder_of
 
 _HEAD, _EMBEDDING = "output.weight", "token_embd.weight"
+_TEXT_PART = "language_model."  # In the names of a model that also takes images or sound.
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,12 @@ class GgufTwin:
         self._path, self._original = path, original
         self.file = _native.Model.open(str(path))
         self.model, self.tokenizer = self._load()
+        self._shapes = {name: tuple(self.file.header(name)[1]) for name in self.file.names()}
         _make_linear(self.model)
+        self._match_vocabulary()
         layout = self.layout = Layout(self.model)
         self.pairs = self._paired(layout)  # By the names of the model's checkpoint.
-        self.unpaired = [
-            name
-            for name, slot in layout.slots.items()
-            if name not in self.pairs and isinstance(slot.whole, torch.nn.Parameter)
-        ]
+        self.unpaired = self._only_in_the_file() + _only_in_the_model(layout, self.pairs)
         # The file's layer for each of the model's that multiplies by a matrix.
         self.layers = {
             name: self.pairs[layer.weight.name].stored.removesuffix(".weight")
@@ -72,6 +73,15 @@ class GgufTwin:
         pair = self.pairs[name]
         values = changed[pair.rows].float() + pair.offset
         return pair.stored, values.to(self.read(pair.stored).dtype)
+
+    @contextmanager
+    def on(self, device: torch.device) -> Iterator[None]:
+        """Meanwhile the model is there, if it has room."""
+        self.model.to(device if has_room(device, self.model) else CPU)
+        try:
+            yield
+        finally:
+            self.model.to(CPU)
 
     def take(self, path: Path) -> None:
         """Gives the model the weights of another file of it, as the package gguf decodes them."""
@@ -95,8 +105,8 @@ class GgufTwin:
         # transformers first makes every tensor F32, and then copies it into the model.
         if (needed := 6 * sum(map(math.prod, shapes))) > host_bytes():
             raise InvalidInputError(
-                f'running "{self._path}" by itself takes {needed / 2**30:.1f} GiB, and this machine '
-                f"has {host_bytes() / 2**30:.1f}; name the model that it was converted from, with "
+                f'running "{self._path}" by itself takes {needed / 2**30:.1f} GiB, and there are '
+                f"{host_bytes() / 2**30:.1f}; name the model that it was converted from, with "
                 "--model, or use an --imatrix and a preset without -best"
             )
         place = (self._path.resolve().parent,)
@@ -116,23 +126,52 @@ class GgufTwin:
             if wrong := [*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])]:
                 raise ValueError(f'it expects another "{min(wrong)}"')
         except Exception as error:  # Each of its readers has exceptions of its own.
-            reason = str(error).strip().partition("\n")[0]
-            raise InvalidInputError(
-                f'transformers cannot run "{self._path}" by itself ({reason}); name the model that '
-                "it was converted from, with --model"
-            ) from error
+            raise self._needs_original(str(error).strip().partition("\n")[0]) from error
         return model.eval(), tokenizer
 
+    def _needs_original(self, reason: str) -> InvalidInputError:
+        return InvalidInputError(
+            f'transformers cannot run "{self._path}" by itself ({reason}); name the model that '
+            "it was converted from, with --model"
+        )
+
+    def _match_vocabulary(self) -> None:
+        """The converter may add rows for tokens that never occur, or drop such rows."""
+        rows = len(self.model.get_input_embeddings().weight)
+        if (wanted := self._shapes.get(_EMBEDDING, (rows,))[0]) == rows:
+            return
+        self.model.resize_token_embeddings(wanted, mean_resizing=False)
+        head = _HEAD if _HEAD in self._shapes else _EMBEDDING
+        for layer, stored in (
+            (self.model.get_input_embeddings(), _EMBEDDING),
+            (self.model.get_output_embeddings(), head),
+        ):
+            if self._shapes[stored] == layer.weight.shape:
+                layer.weight.data[rows:] = self.read(stored)[rows:]
+
+    def _only_in_the_file(self) -> list[str]:
+        left = sorted(self._shapes.keys() - {pair.stored for pair in self.pairs.values()})
+        # An original has these in its settings.
+        rotary = [name for name in left if name.startswith("rope_")]
+        left = [name for name in left if name not in rotary]
+        if left and self._original is None:
+            raise self._needs_original(f'it leaves out "{left[0]}"')
+        if rotary and self._original is None:
+            warn(
+                f'transformers leaves out "{rotary[0]}", so what is calibrated and measured is not '
+                "quite the file's model; name the one that it was converted from, with --model"
+            )
+        return left
+
     def _paired(self, layout: Layout) -> dict[str, Pair]:
-        shapes = {name: tuple(self.file.header(name)[1]) for name in self.file.names()}
         names = _name_map(self.file, self.model.config.get_text_config().num_hidden_layers)
         paths = {module: path for path, module in self.model.named_modules()}
         pairs = {}
         for name, slot in layout.slots.items():
             stored = _stored_name(slot, paths[slot.module], names)
             if slot.module is self.model.get_output_embeddings() and slot.attribute == "weight":
-                stored = _HEAD if _HEAD in shapes else _EMBEDDING
-            if stored is None or shapes.get(stored) != slot.of(slot.whole).shape:
+                stored = _HEAD if _HEAD in self._shapes else _EMBEDDING
+            if stored is None or self._shapes.get(stored) != slot.of(slot.whole).shape:
                 continue
             if (pair := _pair_of(slot, stored, self.read(stored))) is None:
                 raise self._not_one_model(f'its "{name}" does not have the values of "{stored}"')
@@ -172,8 +211,20 @@ def _stored_name(slot: Slot, path: str, names: Any) -> str | None:
         return f"blk.{block[1]}.ffn_{part}_exps.{slot.expert}.weight"
     if slot.attribute not in ("weight", "bias"):
         return None
-    layer = names.get_name(slot.layer) or names.get_name(path)
+    layer = names.get_name(slot.layer.replace(_TEXT_PART, "")) or names.get_name(
+        path.replace(_TEXT_PART, "")
+    )
     return f"{layer}.{slot.attribute}" if layer else None
+
+
+def _only_in_the_model(layout: Layout, pairs: Mapping[str, Pair]) -> list[str]:
+    """Parameters that text goes through."""
+    part = _TEXT_PART if any(_TEXT_PART in name for name in pairs) else ""
+    return [
+        name
+        for name, slot in layout.slots.items()
+        if part in name and name not in pairs and isinstance(slot.whole, torch.nn.Parameter)
+    ]
 
 
 def _make_linear(model: Any) -> None:
@@ -189,16 +240,19 @@ def _make_linear(model: Any) -> None:
     if head is not None and head.weight is model.get_input_embeddings().weight:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
 
 
 def _pair_of(slot: Slot, name: str, stored: torch.Tensor) -> Pair | None:
     own = slot.of(slot.whole.detach())
-    # Either may have been rounded from the other.
-    coarser = min(own.dtype, stored.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
     rows = torch.arange(len(own))
-    if own.ndim == 1 and torch.allclose(own.float() + 1, stored.float(), torch.finfo(coarser).eps):
+    # Either may have been rounded from the other. F16 loses small values, and BF16 digits.
+    types = sorted({own.dtype, stored.dtype}, key=lambda dtype: torch.finfo(dtype).eps)
+    digit = torch.finfo(types[-1]).eps
+    if own.ndim == 1 and torch.allclose(own.float() + 1, stored.float(), digit):
         return Pair(slot, name, rows, offset=1)
-    own, stored = (each.to(coarser).reshape(len(rows), -1) for each in (own, stored))
+    for dtype in types:
+        own, stored = (each.to(dtype).reshape(len(rows), -1) for each in (own, stored))
     if not own.equal(stored):
         rows[_order_by_content(stored)] = _order_by_content(own)
     return Pair(slot, name, rows) if own[rows].equal(stored) else None

@@ -19,7 +19,7 @@ from quantd._report import MIN_SQNR, Report
 from quantd._service import Call, Service, calls_of, native_model
 from quantd._torch.checkpoint.comparison import compare
 from quantd._torch.language.evaluation import Reference
-from quantd._torch.language.job_data import windows_for_job, windows_in_a_batch
+from quantd._torch.language.job_data import warn_of_little_data, windows_for_job, windows_in_a_batch
 from quantd._torch.language.models import (
     default_device,
     fits_in_memory,
@@ -35,8 +35,6 @@ from quantd._torch.sequential.run import SequentialOptions, quantize_sequentiall
 
 # In the order that they are tried. vLLM's kernels take these.
 _GROUP_SIZES = (128, 64, 32)
-# Calibration should have this many tokens, and for a Gram matrix twice as many as it has channels.
-_ENOUGH_TOKENS = 8192
 
 
 def run_job(service: Service, job: Job, options: Options, say: Callable[[str], None]) -> Report:
@@ -188,22 +186,7 @@ def _warn_of_little_data(
     stored = native_model(folder)
     fitted = {f"{each['layer']}.weight" for c in calls if c.needs_gram for each in c.consumers}
     widths = (stored.header(name)[1][-1] for name in fitted.intersection(stored.names()))
-    enough = max(_ENOUGH_TOKENS, 2 * max(widths, default=0) * _tokens_for_each_expert_row(config))
-    if windows.any() and (tokens := windows.unique(dim=0).numel()) < enough:
-        warn(
-            f"too little data: {tokens:,} tokens to calibrate on, where this model should have at "
-            f"least {enough:,}. Fitting then gains little; give more text, and "
-            "raise --windows to take it"
-        )
-
-
-def _tokens_for_each_expert_row(config: Any) -> int:
-    """1 for a model with no experts."""
-    text = config.get_text_config()
-    names = ("num_local_experts", "num_experts", "n_routed_experts")
-    experts = next(filter(None, (getattr(text, name, None) for name in names)), 1)
-    chosen = getattr(text, "num_experts_per_tok", None)
-    return max(1, experts // chosen) if isinstance(experts, int) and isinstance(chosen, int) else 1
+    warn_of_little_data(windows, max(widths, default=0), config)
 
 
 def _calibrated(

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-from quantd._errors import InvalidInputError
+from quantd._errors import InvalidInputError, warn
 from quantd._job import Job
 from quantd._torch.language import windows as cutting
 
+# Calibration should have this many tokens, and for a Gram matrix twice as many as it has channels.
+_ENOUGH_TOKENS = 8192
 _TOKENS_IN_A_BATCH = {"cpu": 2048, "cuda": 16384}
 
 
@@ -50,3 +52,23 @@ def windows_for_job(
 
 def windows_in_a_batch(windows: torch.Tensor, device: torch.device) -> int:
     return max(1, _TOKENS_IN_A_BATCH.get(device.type, 2048) // int(windows.shape[1]))
+
+
+def warn_of_little_data(windows: torch.Tensor, widest: int, config: Any) -> None:
+    """`widest` is the most channels of a Gram matrix."""
+    enough = max(_ENOUGH_TOKENS, 2 * widest * _tokens_for_each_expert_row(config))
+    if windows.any() and (tokens := windows.unique(dim=0).numel()) < enough:
+        warn(
+            f"too little data: {tokens:,} tokens to calibrate on, where this model should have at "
+            f"least {enough:,}. Fitting then gains little; give more text, and "
+            "raise --windows to take it"
+        )
+
+
+def _tokens_for_each_expert_row(config: Any) -> int:
+    """1 for a model with no experts."""
+    text = config.get_text_config()
+    names = ("num_local_experts", "num_experts", "n_routed_experts")
+    experts = next(filter(None, (getattr(text, name, None) for name in names)), 1)
+    chosen = getattr(text, "num_experts_per_tok", None)
+    return max(1, experts // chosen) if isinstance(experts, int) and isinstance(chosen, int) else 1

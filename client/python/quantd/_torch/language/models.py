@@ -14,6 +14,8 @@ from quantd._torch.checkpoint.comparison import check_whole
 
 Device: TypeAlias = str | int | torch.device | None
 
+_SLACK = 1.5  # Running a model takes half as much again as its weights do.
+
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -49,13 +51,17 @@ def language_model_class(config: Any) -> Any:
 
 
 def _room_for(folder: Path) -> float:
-    """Half as much again as the weights take."""
-    return 1.5 * sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return _SLACK * sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 def _gpu_bytes() -> list[int]:
     count = torch.cuda.device_count()
     return [torch.cuda.get_device_properties(index).total_memory for index in range(count)]
+
+
+def has_room(device: torch.device, model: torch.nn.Module) -> bool:
+    needed = _SLACK * sum(parameter.nbytes for parameter in model.parameters())
+    return device.type != "cuda" or needed < _gpu_bytes()[device.index or 0]
 
 
 def place_for(folder: Path, wanted: torch.device | None) -> torch.device | None:

@@ -34,8 +34,12 @@ class Judge:
         run("perplexity", "-m", original, *self._flags)
 
     def kl(self, model):
-        printed = run("perplexity", "-m", model, *self._flags, "--kl-divergence")
-        return float(re.search(r"Mean +KLD: +(\S+)", printed)[1])
+        # It logs from a thread that it does not wait for, so a busy machine loses the last lines.
+        for _ in range(20):
+            printed = run("perplexity", "-m", model, *self._flags, "--kl-divergence")
+            if found := re.search(r"Mean +KLD: +(\S+) ", printed):
+                return float(found[1])
+        raise AssertionError(printed[-3000:])
 
 
 @functools.cache

@@ -123,8 +123,8 @@ absl::StatusOr<std::vector<Group>> GroupsOf(const std::vector<Start>& calls,
     if (method.has_per_block())
       RETURN_IF_ERROR(Within(label, Scheme::Of(method.per_block()).status()));
     const v1::PerBlock& options = method.per_block();
-    if (!(options.pack() || options.has_bits() || !options.codec().empty()) ||
-        call.rule().has_activations()) {
+    const bool has_choices = options.pack() || options.has_bits() || !options.codec().empty();
+    if (!has_choices || call.rule().has_activations()) {
       return Invalid(
           "%s: formats can be chosen only for weights with `pack`, `bits` or a `codec`, and no "
           "activations; start from a recipe such as w4a16, w3a16-best, nvfp4 or q4_k_m, or give "

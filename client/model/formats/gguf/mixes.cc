@@ -255,6 +255,7 @@ class Mixer {
 
   std::vector<std::string> Warnings() const {
     std::vector<std::string> warnings;
+    warnings.reserve(fallbacks_.size());
     for (const auto& [codecs, layers] : fallbacks_) {
       warnings.push_back(absl::StrCat(
           codecs.second, " takes the place of ", codecs.first, " in ",

@@ -107,7 +107,8 @@ absl::StatusOr<Source> ReadSource(const std::string& path) {
   for (const StoredTensor& tensor : source.tensors) {
     if (!names.insert(tensor.name).second)
       return Invalid("%s has the tensor %s twice; write it again", Quote(path), Quote(tensor.name));
-    if ((matrices += MatricesIn(tensor)) <= kMaxMatrices) continue;
+    matrices += MatricesIn(tensor);
+    if (matrices <= kMaxMatrices) continue;
     return Invalid("%s stacks more matrices than the limit of %d; check that it is a model",
                    Quote(path), kMaxMatrices);
   }

@@ -13,18 +13,6 @@ namespace {
 constexpr int64_t kSampledRows = 128;
 constexpr int kSimulatedTokens = 16;
 
-// Squares of values with Laplace's tails and a variance of 1, the same ones in every run.
-class DrawnSquares {
- public:
-  double Next() {
-    const double draw = std::log((static_cast<double>(random_()) + 0.5) * 0x1p-32);
-    return draw * draw / 2;
-  }
-
- private:
-  std::mt19937 random_{0};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
-};
-
 }  // namespace
 
 WeightSample::WeightSample(WeightMatrix weights, Stream& stream)
@@ -48,30 +36,6 @@ absl::StatusOr<WeightSample> WeightSample::Take(const WeightMatrix& weights, Str
                       As<float>(sample.values_)});
   ASSIGN_OR_RETURN(sample.squares_, sample.ColumnSquares(sample.values_));
   return sample;
-}
-
-absl::StatusOr<WeightSample> WeightSample::OfInputs(std::span<const double> signal,
-                                                    const Grid& grid, const ScaleRule& rule,
-                                                    int64_t group, Stream& stream) {
-  WeightSample sample({.rows = kSampledRows,
-                       .cols = std::ssize(signal),
-                       .grid = grid,
-                       .rule = rule,
-                       .block_cols = group},
-                      stream);
-  DrawnSquares squares;
-  std::vector<float> values(kSampledRows * signal.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    const double share = signal[i % signal.size()] / kSampledRows;
-    values[i] = static_cast<float>(std::sqrt(share * squares.Next()));
-  }
-  ASSIGN_OR_RETURN(sample.values_, stream.UploadArray(values));
-  RETURN_IF_ERROR(stream.Finish());
-  return sample;
-}
-
-int64_t WeightSample::BytesOfInputs(int64_t channels) {
-  return Bytes({.rows = kSampledRows, .cols = channels});
 }
 
 int64_t WeightSample::Bytes(const WeightMatrix& weights) {
@@ -122,32 +86,26 @@ absl::StatusOr<double> WeightSample::RoundingNoise(const std::vector<float>& fac
   return noise;
 }
 
-double WeightSample::Int8InputNoise(const std::vector<float>& factors,
-                                    std::span<const double> signal, int64_t group,
-                                    std::span<const double> ceilings) const {
+double WeightSample::InputNoise(const std::vector<float>& factors, std::span<const double> signal,
+                                int64_t group, std::span<const double> ceilings) const {
   std::vector<double> gains(weights_.cols / group);  // Of noise in each group of inputs.
   for (int64_t j = 0; j < weights_.cols; ++j)
     gains[j / group] += squares_[j] * factors[j] * factors[j];
-  // A row's largest value is not in the statistics, so rows are drawn instead.
-  DrawnSquares squares;
+  // A row's largest value is not in the statistics. Rows are drawn instead, with Laplace's
+  // tails and each channel's own variance, and are the same for every candidate.
+  std::mt19937 random(0);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
   double noise = 0;
   for (int token = 0; token < kSimulatedTokens; ++token) {
     std::vector<double> largest(gains.size());
     for (int64_t j = 0; j < weights_.cols; ++j) {
-      const double square = ceilings.empty() ? signal[j] * squares.Next() : ceilings[j];
+      const double draw = std::log((static_cast<double>(random()) + 0.5) * 0x1p-32);
+      const double square = ceilings.empty() ? signal[j] * draw * draw / 2 : ceilings[j];
       largest[j / group] = std::max(largest[j / group], square / factors[j] / factors[j]);
     }
     for (size_t i = 0; i < gains.size(); ++i) noise += gains[i] * largest[i];
   }
   // Rounding errors are uniform within a step, which is the largest value over 127.5.
   return noise / kSimulatedTokens / (127.5 * 127.5 * 12);
-}
-
-absl::StatusOr<double> WeightSample::InputNoise(const std::vector<float>& factors,
-                                                const WeightSample& inputs) const {
-  std::vector<float> inverses(factors.size());
-  std::ranges::transform(factors, inverses.begin(), [](float factor) { return 1 / factor; });
-  return inputs.RoundingNoise(inverses, squares_);
 }
 
 }  // namespace quantd::kernels

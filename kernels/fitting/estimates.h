@@ -13,14 +13,8 @@ class WeightSample {
  public:
   // `stream` must outlive it.
   static absl::StatusOr<WeightSample> Take(const WeightMatrix& weights, Stream& stream);
-  // Rows that stand in for a layer's inputs, which no statistic holds. They are drawn so that each
-  // channel's squares sum to about its `signal`, and are rounded in runs of `group`.
-  static absl::StatusOr<WeightSample> OfInputs(std::span<const double> signal, const Grid& grid,
-                                               const ScaleRule& rule, int64_t group,
-                                               Stream& stream);
   // The memory that it holds. An estimate takes as much again.
   static int64_t Bytes(const WeightMatrix& weights);
-  static int64_t BytesOfInputs(int64_t channels);
 
   // For rounding the weight, times further `factors`, to nearest. The channels' errors are taken to
   // be independent, and each counts by its `importance`.
@@ -30,12 +24,8 @@ class WeightSample {
   // For rounding the inputs, once divided by `factors`, to INT8. `signal` is each channel's sum of
   // squares. Each `group` of channels in a row has a scale of its own, unless `ceilings` are given:
   // max x^2 of each channel, times the number of rows.
-  double Int8InputNoise(const std::vector<float>& factors, std::span<const double> signal,
-                        int64_t group, std::span<const double> ceilings) const;
-
-  // For rounding those `inputs`, once divided by `factors`, as their own format has it.
-  absl::StatusOr<double> InputNoise(const std::vector<float>& factors,
-                                    const WeightSample& inputs) const;
+  double InputNoise(const std::vector<float>& factors, std::span<const double> signal,
+                    int64_t group, std::span<const double> ceilings) const;
 
  private:
   WeightSample(WeightMatrix weights, Stream& stream);

@@ -35,7 +35,7 @@ class PerBlockJob {
     for (size_t i = 0; i < layers_.size(); ++i)
       extras_[i].measurement =
           Measurement::Create(request, layers_[i], fit_.Compensates(layers_[i]));
-    Reserve(request.rule);
+    Reserve();
     return absl::OkStatus();
   }
 
@@ -161,9 +161,9 @@ class PerBlockJob {
     return found;
   }
 
-  void Reserve(const v1::Rule& rule) const {
+  void Reserve() const {
     const bool searches_alpha = transforms_ && transforms_->searches_alpha();
-    if (searches_alpha) AlphaSearch::Reserve(layers_, rule, *plan_);
+    if (searches_alpha) AlphaSearch::Reserve(layers_, *plan_);
     const bool holds_all = HoldsUnit() || transforms_;
     // Layers take their turns, but one's statistics and Hessian stay until the next needs others.
     int64_t statistics = 0, loading = 0, stages = 0, hessian = 0;

@@ -3,30 +3,20 @@
 #include <algorithm>
 
 #include "kernels/base/status.h"
-#include "proto/scheme.h"
 
 namespace quantd::server {
 namespace {
 
 constexpr int kAlphaSteps = 10;
 
-// Inputs in FP8 lose about the same share of each value, whatever the factors. FP4 has too little
-// range for that: a group's largest value takes the bits of the others.
-bool HasFp4Inputs(const v1::Rule& rule) {
-  return rule.activations().format() == v1::NUMBER_FORMAT_FP4_E2M1;
-}
-
 }  // namespace
 
-void AlphaSearch::Reserve(std::span<const BlockLayer> layers, const v1::Rule& rule, Plan& plan) {
+void AlphaSearch::Reserve(std::span<const BlockLayer> layers, Plan& plan) {
   for (const BlockLayer& layer : layers) {
     if (!layer.signal) continue;
     plan.Needs(kernels::GatherOp{});
     plan.Hold(kernels::WeightSample::Bytes(layer.Matrix()));
     plan.Borrow(kernels::WeightSample::Bytes(layer.Matrix()));
-    if (!HasFp4Inputs(rule)) continue;
-    plan.Hold(kernels::WeightSample::BytesOfInputs(layer.inputs()));
-    plan.Borrow(kernels::WeightSample::BytesOfInputs(layer.inputs()));
   }
 }
 
@@ -65,20 +55,13 @@ absl::StatusOr<AlphaSearch::Channels> AlphaSearch::ChannelsOf(const BlockLayer& 
     for (const double magnitude : magnitudes)
       channels.ceilings.push_back(static_cast<double>(entry.rows) * magnitude * magnitude);
   }
-  if (HasFp4Inputs(*unit_->rule)) {
-    const v1::Activations& options = unit_->rule->activations();
-    ASSIGN_OR_RETURN(const Scheme scheme, Scheme::Of(options));
-    const kernels::ScaleRule rule = scheme.RuleFor(DType::kF32, kernels::Blocking::Whole(1));
-    ASSIGN_OR_RETURN(channels.inputs,
-                     kernels::WeightSample::OfInputs(channels.signal, scheme.grid(), rule,
-                                                     options.group_size(), io.stream));
-  }
   return channels;
 }
 
 absl::StatusOr<double> AlphaSearch::Noise(const std::vector<float>& factors) const {
   const v1::Activations& inputs = unit_->rule->activations();
-  const bool has_int8_inputs =
+  // Inputs in a float format lose about the same share of each value, whatever the factors.
+  const bool rounds_inputs =
       unit_->rule->has_activations() && inputs.format() <= v1::NUMBER_FORMAT_INT;
   const int64_t group = inputs.group_size() > 0 ? inputs.group_size() : std::ssize(factors);
   double noise = 0;
@@ -86,12 +69,8 @@ absl::StatusOr<double> AlphaSearch::Noise(const std::vector<float>& factors) con
     const Channels& channels = channels_.at(entry);
     ASSIGN_OR_RETURN(const double of_weights, sample.RoundingNoise(factors, channels.importance));
     noise += of_weights;
-    if (has_int8_inputs)
-      noise += sample.Int8InputNoise(factors, channels.signal, group, channels.ceilings);
-    if (channels.inputs) {
-      ASSIGN_OR_RETURN(const double of_inputs, sample.InputNoise(factors, *channels.inputs));
-      noise += of_inputs;
-    }
+    if (rounds_inputs)
+      noise += sample.InputNoise(factors, channels.signal, group, channels.ceilings);
   }
   return noise;
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <vector>
 
 #include "kernels/fitting/estimates.h"
@@ -13,7 +12,7 @@ namespace quantd::server {
 class AlphaSearch {
  public:
   // Tells the plan what a search over those layers takes.
-  static void Reserve(std::span<const BlockLayer> layers, const v1::Rule& rule, Plan& plan);
+  static void Reserve(std::span<const BlockLayer> layers, Plan& plan);
   // Samples the weights that have a `signal`. `unit` must outlive the search.
   static absl::StatusOr<AlphaSearch> Prepare(const TransformedUnit& unit, Exchange& io);
 
@@ -30,8 +29,7 @@ class AlphaSearch {
   struct Channels {
     std::vector<double> signal;
     std::vector<double> importance = {};
-    std::vector<double> ceilings = {};                 // Only for a static scale.
-    std::optional<kernels::WeightSample> inputs = {};  // Only if they are rounded to FP4.
+    std::vector<double> ceilings = {};  // Only for a static scale.
   };
 
   explicit AlphaSearch(const TransformedUnit& unit) : unit_(&unit), signal_(unit.factors.size()) {}

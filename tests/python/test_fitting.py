@@ -1,8 +1,5 @@
 """Gram matrices, and the stages that read them, against the textbook's formulas."""
 
-import json
-import subprocess
-
 import numpy as np
 import pytest
 import torch
@@ -115,26 +112,6 @@ def test_the_alpha_found_is_near_the_best_for_the_true_error(session):
 
     every = [true_noise({"alpha": tenths / 10}) for tenths in range(11)]
     assert true_noise({"alpha_search": True}) <= 1.15 * min(every) < 0.2 * max(every)
-
-
-@pytest.mark.parametrize("preset", ["nvfp4-a4", "mxfp4-a4"])
-def test_alpha_is_chosen_for_the_rounding_of_fp4_inputs_too(session, preset):
-    # GPTQ hides errors on channels that others can stand in for, but not those of the inputs.
-    x, layers = inputs(600, 128), torch.nn.ModuleDict({"a": torch.nn.Linear(128, 48, bias=False)})
-    x[:, ::16] = 10 * x[:, :1]
-    weight = weights(48, 128)
-    layers["a"].weight.data = torch.from_numpy(weight)
-    session.observe("a", x)
-    session.observe("a", x, role="gram")
-    plain = json.loads(subprocess.check_output(["quantctl", "presets", preset]))["rules"][-1]
-
-    def true_noise(smooth):
-        rule = plain | {"transforms": [{"smooth": smooth}], "rounding": {"gptq": {}}}
-        with session.quantize(layers, {"rules": [rule]}).emulate(layers), torch.no_grad():
-            return ((layers["a"](torch.from_numpy(x)).numpy() - x @ weight.T) ** 2).sum()
-
-    every = [true_noise({"alpha": tenths / 10}) for tenths in range(11)]
-    assert true_noise({"alpha_search": True}) <= 1.1 * min(every) < 0.9 * max(every)
 
 
 def test_a_gram_matrix_of_width_8192(client, session):

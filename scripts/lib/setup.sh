@@ -96,8 +96,12 @@ need_quantd() {
 # Sets LLAMA_CPP to the folder with its bin/ and lib/.
 need_llama_cpp() {
   export LLAMA_CPP=$cache/ggml
-  [[ -x $LLAMA_CPP/bin/llama-quantize ]] ||
-    micromamba create --quiet --yes --prefix "$LLAMA_CPP" --channel conda-forge 'llama.cpp=*=cpu*' >&2
+  [[ ! -x $LLAMA_CPP/bin/llama-quantize ]] || return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "Install micromamba, which fetches llama.cpp from conda-forge, and try again." >&2
+    return 1
+  fi
+  micromamba create --quiet --yes --prefix "$LLAMA_CPP" --channel conda-forge 'llama.cpp=9222=cpu*' >&2
 }
 
 # Sets VLLM_PYTHON. vLLM needs other releases of some packages, and shares the large ones.

@@ -45,12 +45,17 @@ HWY_INLINE Lanes Clamped(Lanes x, float min, float max) {
 #undef QUANTD_LAMBDA
 #undef QUANTD_UNROLL
 
+// Not a std::array, whose constructor is compiled for no target and so cannot make NEON's vectors.
+using BlockLanes = Lanes[kMaxBlockValues];
+
 // Room for the encoder's arrays.
 struct BlockArrays {
-  std::array<Lanes, kMaxBlockValues> x, weights, codes, restored;
-  std::array<Lanes, kMaxBlockGroups> s, t;
+  HWY_INLINE BlockArrays() {}  // NOLINT(modernize-use-equals-default): the same holds for that.
 
-  Work work() { return {x.data(), weights.data(), codes.data(), restored.data()}; }
+  BlockLanes x, weights, codes, restored;
+  Lanes s[kMaxBlockGroups], t[kMaxBlockGroups];
+
+  Work work() { return {x, weights, codes, restored}; }
 };
 
 constexpr int64_t kLanes = hn::MaxLanes(BlockTag());
@@ -68,14 +73,16 @@ HWY_INLINE LaneArray<float> ArrayOf(Lanes lanes) {
 HWY_INLINE void Transpose(const LaneArray<const float*>& starts, int count, Values lanes) {
   const BlockTag d;
   for (int first = 0; first < count; first += kLanes) {
-    LaneArray<Lanes> tile;
+    Lanes tile[kLanes];
     HWY_UNROLL(16)
     for (int64_t k = 0; k < kLanes; ++k) tile[k] = hn::LoadU(d, starts[k] + first);
 #if HWY_TARGET != HWY_SCALAR
     // Each round moves a bit of an element's column to its row.
     HWY_UNROLL(4)
     for (int64_t done = 1; done < kLanes; done *= 2) {
-      const LaneArray<Lanes> before = tile;
+      Lanes before[kLanes];
+      HWY_UNROLL(16)
+      for (int64_t k = 0; k < kLanes; ++k) before[k] = tile[k];
       HWY_UNROLL(8)
       for (int64_t k = 0; k < kLanes / 2; ++k) {
         tile[k] = hn::ConcatEven(d, before[2 * k + 1], before[2 * k]);
@@ -93,8 +100,8 @@ HWY_INLINE void Pack(const BlockCodec& codec, const Choice& choice, int64_t coun
                      std::byte* blocks, int64_t stride) {
   const BlockTag d;
   const Words<BlockTag> du;
-  std::array<BlockWords, kMaxBlockValues> bytes;
-  std::fill_n(bytes.begin(), codec.bytes, hn::Zero(du));
+  BlockWords bytes[kMaxBlockValues];
+  std::fill_n(bytes, codec.bytes, hn::Zero(du));
   const auto word = [&](Lanes x)
                         HWY_ATTR { return hn::BitCast(du, hn::ConvertTo(Ints<BlockTag>(), x)); };
   const auto put_half = [&](Lanes x, int byte) HWY_ATTR {
@@ -133,8 +140,7 @@ class BlockRun {
     first_ = first_block * codec_.values;
     count_ = count;
     Load();
-    const Choice choice =
-        Quantize(codec_, op_.importance != nullptr, block_, arrays_.s.data(), arrays_.t.data());
+    const Choice choice = Quantize(codec_, op_.importance != nullptr, block_, arrays_.s, arrays_.t);
     if (op_.codes != nullptr) {
       Pack(codec_, choice, count, ElementAt(op_.codes, DType::kU8, first_block * codec_.bytes),
            codec_.bytes);
@@ -230,12 +236,12 @@ void EncodeColumnStripImpl(const EncodeColumnsOp& op, int64_t first, int64_t end
   const BlockCodec& codec = *op.grid.codec;
   const ColumnRun& run = op.columns;
   BlockArrays arrays;
-  std::array<Lanes, kMaxBlockValues> compensation, spare;
+  BlockLanes compensation, spare;
   Work block = arrays.work();
   block.unit_upper = run.unit_upper.data;
   block.stride = run.unit_upper.stride;
-  block.compensation = compensation.data();
-  block.spare = spare.data();
+  block.compensation = compensation;
+  block.spare = spare;
   for (int i = 0; i < codec.values; ++i) block.weights[i] = All(run.diagonal[i]);
   for (; first < end; first += kLanes) {
     const int64_t count = std::min(kLanes, end - first);
@@ -248,8 +254,7 @@ void EncodeColumnStripImpl(const EncodeColumnsOp& op, int64_t first, int64_t end
       block.x[i] = load(run.weights, i);
       block.compensation[i] = load(run.compensation, i);
     }
-    const Choice choice =
-        QuantizeCompensated(codec, op.channels, block, arrays.s.data(), arrays.t.data());
+    const Choice choice = QuantizeCompensated(codec, op.channels, block, arrays.s, arrays.t);
     for (int i = 0; i < codec.values; ++i) {
       const LaneArray<float> errors = ArrayOf(block.x[i] - block.restored[i]);
       std::copy_n(errors.begin(), count, op.errors + i * run.rows + first);

@@ -145,7 +145,8 @@ def _write(
             stored, tensors[stored] = twin.as_stored(name, tensor.torch())  # Smoothing's folds.
 
     rest = sorted(rules.keys() - set(twin.layers.values()))
-    if lacking := [layer for layer in rest if f"{layer}.weight" in twin.unpaired]:
+    unpaired = set(twin.unpaired)
+    if lacking := [layer for layer in rest if f"{layer}.weight" in unpaired]:
         way_out = "" if unfitted.imatrix else "; give them an --imatrix"
         warn(f"{listed(lacking)} cannot be calibrated here, so get no GPTQ{way_out}")
     in_blocks = [layer for layer in rest if layer.startswith("blk.")]
@@ -195,5 +196,7 @@ def _round(
         if "rounding" in rule and unfitted.imatrix is None:
             tensors[f"{layer}.input_squares"] = torch.ones(shape[1])  # For the search for scales.
     recipe = recipe_of({layer: unfitted_rule(rule) for layer, rule in rules.items()})
-    asked = Options(recipe, imatrix=unfitted.imatrix, min_sqnr=unfitted.min_sqnr)
-    return service.quantize(tensors, replace(asked, progress=unfitted.progress))
+    asked = Options(
+        recipe, imatrix=unfitted.imatrix, min_sqnr=unfitted.min_sqnr, progress=unfitted.progress
+    )
+    return service.quantize(tensors, asked)

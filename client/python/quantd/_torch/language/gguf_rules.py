@@ -42,11 +42,12 @@ def smoothed_once(twin: GgufTwin, rules: Mapping[str, Rule], batch: Any) -> dict
     smoothed: set[str] = set()
     if not twin.unpaired:  # A fold might reach one of those.
         for unit in find_units(twin.layout, (), batch, producers=False):
-            names = sorted(consumers_of([unit]).intersection(rules))
+            keys = {n: repr(rules[n]) for n in sorted(consumers_of([unit])) if n in rules}
             weights: Counter[str] = Counter()
-            for name in names:
-                weights[repr(rules[name])] += twin.pairs[f"{name}.weight"].values.numel()
-            smoothed |= {n for n in names if repr(rules[n]) == weights.most_common(1)[0][0]}
+            for name, key in keys.items():
+                weights[key] += twin.pairs[f"{name}.weight"].values.numel()
+            heaviest = max(weights, key=weights.__getitem__, default=None)
+            smoothed |= {name for name, key in keys.items() if key == heaviest}
     return {n: rule if n in smoothed else rule | {"transforms": []} for n, rule in rules.items()}
 
 

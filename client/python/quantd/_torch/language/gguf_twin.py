@@ -50,8 +50,10 @@ class GgufTwin:
     def __init__(self, path: Path, original: str | None) -> None:
         self._path, self._original = path, original
         self.file = _native.Model.open(str(path))
-        self.model, self.tokenizer = self._load()
-        self._shapes = {name: tuple(self.file.header(name)[1]) for name in self.file.names()}
+        headers = {name: self.file.header(name) for name in self.file.names()}
+        self._shapes = {name: tuple(shape) for name, (_, shape) in headers.items()}
+        self._head = _HEAD if _HEAD in headers else _EMBEDDING
+        self.model, self.tokenizer = self._load({dtype for dtype, _ in headers.values()})
         _make_linear(self.model)
         self._match_vocabulary()
         layout = self.layout = Layout(self.model)
@@ -95,33 +97,33 @@ class GgufTwin:
             floats = torch.tensor(gguf.dequantize(data, tensor.tensor_type))
             own[pair.rows] = (floats - pair.offset).to(own)
 
-    def _load(self) -> tuple[Any, Any]:
+    def _load(self, types: set[str]) -> tuple[Any, Any]:
         import transformers
 
         if self._original is not None:
             folder = folder_of(self._original)
             return load_language_model(folder, config_in(folder), CPU), load_tokenizer(folder)
-        types, shapes = zip(*map(self.file.header, self.file.names()), strict=True)
         # transformers first makes every tensor F32, and then copies it into the model.
-        if (needed := 6 * sum(map(math.prod, shapes))) > host_bytes():
+        if (needed := 6 * sum(map(math.prod, self._shapes.values()))) > host_bytes():
             raise InvalidInputError(
                 f'running "{self._path}" by itself takes {needed / 2**30:.1f} GiB, and there are '
                 f"{host_bytes() / 2**30:.1f}; name the model that it was converted from, with "
                 "--model, or use an --imatrix and a preset without -best"
             )
-        place = (self._path.resolve().parent,)
-        options = {"gguf_file": str(self._path.resolve())}
+        path = self._path.resolve()
         try:
             if len(self.file.files) > 1:
                 raise ValueError("it is split")
             with quietly():
-                tokenizer = transformers.AutoTokenizer.from_pretrained(*place, **options)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    path.parent, gguf_file=str(path)
+                )
                 model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                    *place,
+                    path.parent,
+                    gguf_file=str(path),
                     dtype=torch.bfloat16 if "BF16" in types else torch.float32,
                     output_loading_info=True,
                     ignore_mismatched_sizes=True,
-                    **options,
                 )
             if wrong := [*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])]:
                 raise ValueError(f'it expects another "{min(wrong)}"')
@@ -141,10 +143,9 @@ class GgufTwin:
         if (wanted := self._shapes.get(_EMBEDDING, (rows,))[0]) == rows:
             return
         self.model.resize_token_embeddings(wanted, mean_resizing=False)
-        head = _HEAD if _HEAD in self._shapes else _EMBEDDING
         for layer, stored in (
             (self.model.get_input_embeddings(), _EMBEDDING),
-            (self.model.get_output_embeddings(), head),
+            (self.model.get_output_embeddings(), self._head),
         ):
             if self._shapes[stored] == layer.weight.shape:
                 layer.weight.data[rows:] = self.read(stored)[rows:]
@@ -170,7 +171,7 @@ class GgufTwin:
         for name, slot in layout.slots.items():
             stored = _stored_name(slot, paths[slot.module], names)
             if slot.module is self.model.get_output_embeddings() and slot.attribute == "weight":
-                stored = _HEAD if _HEAD in self._shapes else _EMBEDDING
+                stored = self._head
             if stored is None or self._shapes.get(stored) != slot.of(slot.whole).shape:
                 continue
             if (pair := _pair_of(slot, stored, self.read(stored))) is None:

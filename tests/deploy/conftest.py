@@ -67,12 +67,12 @@ class Host:
         self.stack.callback(stop, process)
         return process
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, pause=0.05):
         deadline = time.monotonic() + 60
         while not condition():
             died = any(process.poll() for process in self.running)
             assert not died and time.monotonic() < deadline, self.logs()
-            time.sleep(0.05)
+            time.sleep(pause)
 
     def logs(self):
         return "\n".join(log.read_text() for log in self.running.values())
@@ -87,6 +87,13 @@ class Host:
         process = self.start(command, environment, subprocess.Popen.kill, **self.user)
         self.wait_until(lambda: get(f"http://{address}:{http_port}/readyz") is not None)
         return process
+
+    def idle_metrics(self):
+        """Those of a new server that has had no call."""
+        port = free_port()
+        settings = {"QUANTD_STORE": "sqlite::memory:", "QUANTD_BACKEND": "cpu"}
+        self.replica(settings, "127.0.0.1", free_port(), port)
+        return get(f"http://127.0.0.1:{port}/metrics")
 
     def quantctl(self, *arguments):
         command = [self.programs / "quantctl", *arguments]
@@ -122,9 +129,15 @@ class Host:
         assert artifacts[0] == artifacts[1]
 
 
-@pytest.fixture
-def host():
+@contextlib.contextmanager
+def new_host():
     # Other users cannot enter pytest's own folders.
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         os.chmod(folder, 0o755)
         yield Host(Path(folder), stack)
+
+
+@pytest.fixture
+def host():
+    with new_host() as made:
+        yield made

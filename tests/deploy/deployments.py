@@ -21,7 +21,7 @@ def output(*command, **options):
 
 def kubernetes(overlay, deploy=DEPLOY):
     """The rendered objects, by kind."""
-    text = output(*os.environ["KUSTOMIZE"].split(), deploy / "kubernetes" / overlay)
+    text = output("kustomize", "build", deploy / "kubernetes" / overlay)
     rendered = list(yaml.safe_load_all(text))
     objects = {item["kind"]: item for item in rendered}
     assert len(objects) == len(rendered), "two objects of one kind"
@@ -46,7 +46,7 @@ def pod_environment(objects, kind="Deployment"):
 
 def compose(*files, deploy=DEPLOY, **variables):
     """The merged project. Compose validates it against its specification's schema."""
-    command = [*os.environ["COMPOSE"].split(), *(f"--file={deploy / file}" for file in files)]
+    command = ["docker-compose", *(f"--file={deploy / file}" for file in files)]
     return json.loads(output(*command, "config", "--format=json", env=os.environ | variables))
 
 

@@ -8,21 +8,25 @@ if [[ ! -x build/bin/quantd || ! -x build/bin/quantctl ]]; then
   exit 1
 fi
 
+# need_programs NAME PACKAGE...: puts conda-forge's packages first on the PATH. Their folder is made
+# anew when the list changes.
+need_programs() {
+  local prefix=$cache/$1 packages=("${@:2}")
+  if ! cmp -s <(echo "${packages[*]}") "$prefix/packages.txt"; then
+    if ! command -v micromamba >/dev/null; then
+      echo "Install micromamba, which fetches ${packages[*]} from conda-forge, and try again." >&2
+      return 1
+    fi
+    rm -rf "$prefix"
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+      "${packages[@]}"
+    echo "${packages[*]}" >"$prefix/packages.txt"
+  fi
+  PATH=$prefix/bin:$PATH
+}
+
 # Debian 12's kustomize and compose are too old for these files. Neither tool needs a cluster or an
 # engine for what is asked of it here.
-if command -v micromamba >/dev/null; then
-  tools=$cache/deploy-tools
-  [[ -x $tools/bin/kustomize && -x $tools/bin/docker-compose ]] ||
-    micromamba create --quiet --yes --prefix "$tools" --channel conda-forge \
-      kustomize=5 docker-compose=5
-  export KUSTOMIZE="$tools/bin/kustomize build" COMPOSE=$tools/bin/docker-compose
-elif kubectl version --client 2>&1 | grep 'Kustomize Version: v[5-9]' >/dev/null &&
-  docker compose version &>/dev/null; then
-  export KUSTOMIZE="kubectl kustomize" COMPOSE="docker compose"
-else
-  echo "Install micromamba, or else both kubectl 1.27 or newer and Docker's compose plugin." >&2
-  exit 1
-fi
-
+need_programs deploy-tools kustomize=5 docker-compose=5
 need_packages haproxy openssl postgresql
 need_python deploy

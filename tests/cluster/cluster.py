@@ -22,14 +22,11 @@ class Cluster(contextlib.ExitStack):
         super().__init__()
         self.logs, self.credentials = logs, credentials
         self.callback(self._check_logs)
-        # Not among the logs, where the database's user may not be allowed.
-        disk = disk or Path(self.enter_context(tempfile.TemporaryDirectory(prefix="quantd-")))
-        password = credentials.database_password
-        self.database = self.own(Postgres(logs / "postgres.log", disk, password))
+        self.database = self.new_database("postgres", disk)
         self.database_relay = self.closing(DatabaseRelay(self.database.port)) if relayed else None
 
         self.flags = {
-            "store": self.database.url(self.database_relay.port if relayed else None),
+            "store": self.database.url((self.database_relay or self.database).port),
             "backend": "cpu",
             "threads": 2,
             "memory_budget": "2GiB",
@@ -54,6 +51,12 @@ class Cluster(contextlib.ExitStack):
         for replica in self.replicas:
             replica.wait_until_ready()
             self.proxy.wait_for_state(replica, "UP")
+
+    def new_database(self, name, disk=None):
+        # Not among the logs, where the database's user may not be allowed.
+        disk = disk or Path(self.enter_context(tempfile.TemporaryDirectory(prefix="quantd-")))
+        password = self.credentials.database_password
+        return self.own(Postgres(self.logs / f"{name}.log", disk, password))
 
     def new_replica(self, name, **flags):
         return self.own(Replica(self.logs / f"{name}.log", **self.flags | flags))

@@ -93,30 +93,43 @@ class Process:
 
 
 class Postgres(Process):
-    """Over TCP it admits only the user `quantd`, by password, to the database `quantd`."""
+    """Over TCP it admits only the user `quantd`, by password: to its database, or as a standby."""
 
     stop_signal = signal.SIGQUIT  # No checkpoint is written, so the next start recovers.
 
     def __init__(self, log, folder, password):
         self.folder, self.password, self.port = folder, password, free_port()
         rules = folder / "hba.conf"
-        rules.write_text("local all all trust\nhost quantd quantd 127.0.0.1/32 scram-sha-256\n")
+        rules.write_text(
+            "local all all trust\nhost quantd,replication quantd 127.0.0.1/32 scram-sha-256\n"
+        )
         rules.chmod(0o644)
         settings = ["listen_addresses=127.0.0.1", f"hba_file={rules}", "shared_buffers=32MB"]
         options = [word for setting in settings for word in ("-c", setting)]
         super().__init__(log, [ROOT / "tests/support/postgres", folder, "-p", self.port, *options])
 
     def start(self):
-        first = self.child is None
+        first = self.child is None and "STANDBY_OF" not in self.environment
         super().start()
         self.wait_until(lambda: self._run("SELECT 1").returncode == 0, "to answer")
         if first:
             self.sql(f"CREATE USER quantd PASSWORD '{self.password}'")
             self.sql("CREATE DATABASE quantd OWNER quantd")
 
-    def url(self, port=None):
-        place = f"127.0.0.1:{port or self.port}"
-        return f"postgresql://quantd:{self.password}@{place}/quantd?sslmode=disable"
+    def start_as_standby(self, primary, port):
+        """Copies `primary` by way of `port`. Its commits then wait until this server has them."""
+        primary.sql("ALTER USER quantd REPLICATION")
+        self.environment["STANDBY_OF"] = primary.url(port)
+        self.start()
+        # After the copy, or this server would wait for a standby of its own once it is promoted.
+        primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'; SELECT pg_reload_conf()")
+        state = "SELECT sync_state FROM pg_stat_replication"
+        self.wait_until(lambda: primary.sql(state) == ["sync"], "to be synchronous")
+
+    def url(self, *ports):
+        """With `ports`, of the servers there, to be tried in that order."""
+        places = ",".join(f"127.0.0.1:{port}" for port in ports or [self.port])
+        return f"postgresql://quantd:{self.password}@{places}/quantd?sslmode=disable"
 
     def sql(self, statement, database="postgres"):
         done = self._run(statement, database)

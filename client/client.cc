@@ -197,13 +197,12 @@ Session::Session(std::shared_ptr<client::Connection> connection, v1::Session inf
 
 absl::StatusOr<Writer> Session::OpenWriter(const WriterOptions& options,
                                            const CallOptions& call) const {
-  const std::string writer = options.name.empty() ? wire::RandomName() : options.name;
-  RETURN_IF_ERROR(wire::CheckName("writer", writer));
+  if (!options.name.empty()) RETURN_IF_ERROR(wire::CheckName("writer", options.name));
   if (options.max_buffered_bytes < 1 || options.flush_interval < absl::Milliseconds(1)) {
     return Invalid("max_buffered_bytes is %d and flush_interval %s; make both positive",
                    options.max_buffered_bytes, absl::FormatDuration(options.flush_interval));
   }
-  ASSIGN_OR_RETURN(auto outbox, client::Outbox::Open(connection_, ref_, writer,
+  ASSIGN_OR_RETURN(auto outbox, client::Outbox::Open(connection_, info_, options.name,
                                                      options.max_buffered_bytes, call));
   // The server holds a message of statistics whole, and several times over.
   v1::GetServerInfoRequest limits;

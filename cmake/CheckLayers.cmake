@@ -20,7 +20,7 @@ layer(kernels "kernels/")
 layer(proto "kernels/|proto/|protobuf|grpc")
 # Stages know the backends only by their operations, and the methods are above them.
 set(stages "kernels/(base|codecs|fitting|include|statistics)/|kernels/[a-z_]+\\.h|proto/|protobuf")
-layer(server/pipeline "${stages}|server/(pipeline/|sessions/snapshot\\.h|memory_budget\\.h)")
+layer(server/pipeline "${stages}|server/(pipeline/|sessions/snapshot\\.h)")
 layer(server/methods "${server/pipeline}|server/methods/")
 layer(server "${proto}|server/|database")
 layer(client/include "(kernels|kernels/base|client)/include/|protobuf")

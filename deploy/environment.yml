@@ -20,9 +20,9 @@ dependencies:
   - libgrpc=1.83
   - ca-certificates
   - cli11
-  - cpp-httplib
   - libabseil
   - libhwy
+  - libmicrohttpd
   - libpq
   - libprotobuf
   - libsqlite
@@ -32,4 +32,5 @@ dependencies:
   - rapidjson
   - re2
   - tbb-devel
+  - xxhash
   - zlib

@@ -7,6 +7,8 @@
 namespace quantd::wire {
 
 inline constexpr int kMaxMessageBytes = 4 << 20;
+// Of the memory that a request would take.
+inline constexpr int64_t kMaxParsedBytes = int64_t{64} << 20;
 inline constexpr size_t kMaxNameBytes = 1024;
 // Of each list in one message: tensors, consumers, parts, aliases, rejections, keys.
 inline constexpr int kMaxItems = 16'384;
@@ -20,5 +22,6 @@ inline constexpr int64_t kMaxLayers = int64_t{1} << 20;
 inline constexpr int64_t kMaxWriters = int64_t{1} << 16;
 // Of a tenant that has no quota of its own.
 inline constexpr int64_t kMaxSessions = 100'000;
+inline constexpr int64_t kMaxCalls = 16'384;  // At once, on each replica.
 
 }  // namespace quantd::wire

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 
+#include "absl/numeric/int128.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/base/limits.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "proto/wire.h"
@@ -122,6 +125,29 @@ int64_t MaxRows(const v1::StatisticsHeader& header) {
   int64_t rows = 0;
   for (const auto& count : header.row_counts()) rows = std::max(rows, count.rows());
   return rows;
+}
+
+void AddRowCounts(std::span<const v1::StatisticsHeader* const> more, v1::StatisticsHeader& header) {
+  std::map<int64_t, absl::int128> steps;  // By channel: its rows, less the one before's.
+  const auto add = [&](const v1::StatisticsHeader& each) {
+    for (const auto& count : each.row_counts()) {
+      steps[count.begin()] += count.rows();
+      steps[count.end()] -= count.rows();
+    }
+  };
+  add(header);
+  for (const v1::StatisticsHeader* each : more) add(*each);
+  header.clear_row_counts();
+  absl::int128 rows = 0;
+  for (const auto& [channel, step] : steps) {
+    if (step == 0) continue;
+    if (rows > 0) header.mutable_row_counts()->rbegin()->set_end(channel);
+    rows += step;
+    if (rows == 0) continue;
+    v1::StatisticsHeader::RowCount& count = *header.add_row_counts();
+    count.set_begin(channel);
+    count.set_rows(static_cast<int64_t>(std::min<absl::int128>(rows, kMaxRows)));
+  }
 }
 
 std::string StatisticsData(const Statistics& statistics) {

@@ -1,6 +1,7 @@
 // Statistics and batches as the protocol and the store hold them.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "proto/transport/chunk_reader.h"
@@ -31,6 +32,9 @@ v1::StatisticsHeader ToHeader(const Statistics& statistics);
 absl::StatusOr<StatisticsSpec> SpecOf(const v1::StatisticsHeader& header);
 // The most rows that any channel has seen.
 int64_t MaxRows(const v1::StatisticsHeader& header);
+
+// Adds the rows of `more`, none of which is wider, to those of `header`.
+void AddRowCounts(std::span<const v1::StatisticsHeader* const> more, v1::StatisticsHeader& header);
 
 // The bytes that follow a header, and their size.
 std::string StatisticsData(const Statistics& statistics);

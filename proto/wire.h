@@ -25,8 +25,8 @@ inline constexpr const char* kVersionTrailer = "quantd-version";
 // See proxy.proto for these two.
 inline constexpr const char* kProxySafeHeader = "quantd-proxy-safe";
 inline constexpr int64_t kMaxUnconsumedBytes = int64_t{3} << 20;
-// How much of a stream may arrive unread. Left to itself, gRPC lets it grow.
-inline constexpr int kStreamWindowBytes = 4 << 20;
+// What gRPC and the server hold for a call that moves tensors: messages in, and one out.
+inline constexpr int64_t kStreamOverheadBytes = int64_t{8} << 20;
 
 inline Bytes AsBytes(absl::string_view text) { return std::as_bytes(std::span(text)); }
 inline MutableBytes AsMutableBytes(std::string& text) {

@@ -1,7 +1,9 @@
-quantd_sources(sources methods pipeline rpc sessions store)
+quantd_sources(sources methods pipeline rpc scheduling sessions store)
 # A program that links this also links quantd_gpu, or one of its stand-ins.
 quantd_library(quantd_server ${sources}
-  backends.cc listening.cc log.cc memory_budget.cc metrics.cc server.cc timed_backend.cc tokens.cc)
+  acceptor.cc backends.cc listening.cc log.cc metrics.cc process.cc server.cc timed_backend.cc
+  tokens.cc)
+target_include_directories(quantd_server SYSTEM PRIVATE ${XXHASH_INCLUDE})
 target_compile_definitions(quantd_server PUBLIC QUANTD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(quantd_server
   PUBLIC quantd_proto
@@ -9,5 +11,5 @@ target_link_libraries(quantd_server
           OpenSSL::Crypto PkgConfig::Prometheus PostgreSQL::PostgreSQL SQLite::SQLite3)
 
 quantd_program(quantd http.cc main.cc)
-target_link_libraries(quantd PRIVATE quantd_server quantd_gpu CLI11::CLI11 httplib::httplib)
+target_link_libraries(quantd PRIVATE quantd_server quantd_gpu CLI11::CLI11 PkgConfig::Microhttpd)
 install(TARGETS quantd COMPONENT programs)

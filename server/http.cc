@@ -1,92 +1,118 @@
 #include "server/http.h"
 
-#include <httplib.h>
+#include <fcntl.h>
+#include <microhttpd.h>
+#include <sys/socket.h>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
-#include "absl/time/clock.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 
 namespace quantd::server {
 namespace {
 
-void Reply(httplib::Response& response, int status, const char* text) {
-  response.status = status;
-  response.set_content(absl::StrCat(text, "\n"), "text/plain");
+constexpr unsigned kMaxConnections = 64;
+constexpr size_t kConnectionBytes = 32 << 10;  // For a request's headers.
+constexpr unsigned kSilentSeconds = 5;
+
+struct Reply {
+  unsigned status;
+  std::string text;
+  const char* type = "text/plain";
+};
+
+Reply Readiness(const Server& server, MHD_Connection* connection) {
+  // To HAProxy, only 404 means "send nothing new, but let running calls end".
+  const char* asked = MHD_lookup_connection_value(connection, MHD_GET_ARGUMENT_KIND, "stopping");
+  const unsigned closed = absl::NullSafeStringView(asked) == "404" ? 404 : 503;
+  switch (server.readiness()) {
+    case Server::Readiness::kReady:
+      return {200, "ready\n"};
+    case Server::Readiness::kNoStore:
+      return {503, "the store cannot commit\n"};
+    case Server::Readiness::kFailed:
+      return {503, "the backend has failed\n"};
+    case Server::Readiness::kFull:
+      return {closed, "no descriptors are left for connections\n"};
+    case Server::Readiness::kStopping:
+      break;
+  }
+  return {closed, "stopping\n"};
 }
 
-void ReplyReadiness(Server::Readiness readiness, const httplib::Request& request,
-                    httplib::Response& response) {
-  switch (readiness) {
-    case Server::Readiness::kReady:
-      return Reply(response, 200, "ready");
-    case Server::Readiness::kNoStore:
-      return Reply(response, 503, "the store does not answer");
-    case Server::Readiness::kFailed:
-      return Reply(response, 503, "the backend has failed");
-    case Server::Readiness::kStopping:
-      // To HAProxy, only 404 means "send nothing new, but let running calls end".
-      return Reply(response, request.get_param_value("stopping") == "404" ? 404 : 503, "stopping");
-  }
+Reply Route(const Server& server, MHD_Connection* connection, absl::string_view method,
+            absl::string_view path) {
+  if (method != "GET" && method != "HEAD") return {405, "use GET\n"};
+  if (path == "/metrics") return {200, server.MetricsText(), "text/plain; version=0.0.4"};
+  if (path == "/readyz") return Readiness(server, connection);
+  if (path != "/livez") return {404, "there are /metrics, /livez and /readyz\n"};
+  return server.live() ? Reply{200, "live\n"} : Reply{503, "the backend has failed\n"};
+}
+
+// Answers before any body is read.
+MHD_Result Answer(void* server, MHD_Connection* connection, const char* path, const char* method,
+                  const char* /*version*/, const char* /*body*/, size_t* /*body_size*/,
+                  void** /*state*/) {
+  Reply reply = Route(*static_cast<const Server*>(server), connection, method, path);
+  const std::unique_ptr<MHD_Response, void (*)(MHD_Response*)> response(
+      MHD_create_response_from_buffer(reply.text.size(), reply.text.data(), MHD_RESPMEM_MUST_COPY),
+      MHD_destroy_response);
+  if (response == nullptr) return MHD_NO;
+  MHD_add_response_header(response.get(), "Content-Type", reply.type);
+  MHD_add_response_header(response.get(), "Connection", "close");
+  return MHD_queue_response(connection, reply.status, response.get());
+}
+
+// Keeps room for a probe, by cutting off whoever has been here longest.
+void Track(void* list, MHD_Connection* connection, void** /*state*/,
+           MHD_ConnectionNotificationCode event) {
+  std::list<int>& connections = *static_cast<std::list<int>*>(list);
+  const int socket =
+      MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+  connections.remove(socket);
+  if (event == MHD_CONNECTION_NOTIFY_CLOSED) return;
+  connections.push_back(socket);
+  if (connections.size() < kMaxConnections) return;
+  shutdown(connections.front(), SHUT_RDWR);
+  connections.pop_front();
 }
 
 }  // namespace
 
-HttpPort::HttpPort(const Server& server) : http_(std::make_unique<httplib::Server>()) {
-  // The library's default shares the port with any other process that asks for it.
-  http_->set_socket_options([](int socket) {
-    const int yes = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
-  });
-  http_->new_task_queue = [] { return new httplib::ThreadPool(8); };
-  // A connection has a thread to itself, so none may linger.
-  http_->set_keep_alive_max_count(1).set_keep_alive_timeout(2).set_read_timeout(2);
-  http_->set_pre_routing_handler([&server](const httplib::Request& request,
-                                           httplib::Response& response) {
-    // The library would repeat the answer for each range. It owns a request that is not const.
-    const_cast<httplib::Request&>(request).ranges.clear();
-    // Answered before any body is read.
-    if (request.method != "GET" && request.method != "HEAD") {
-      Reply(response, 405, "use GET");
-    } else if (request.path == "/metrics") {
-      response.status = 200;
-      response.set_content(server.MetricsText(), "text/plain; version=0.0.4");
-    } else if (request.path == "/livez") {
-      server.live() ? Reply(response, 200, "live") : Reply(response, 503, "the backend has failed");
-    } else if (request.path == "/readyz") {
-      ReplyReadiness(server.readiness(), request, response);
-    } else {
-      Reply(response, 404, "there are /metrics, /livez and /readyz");
-    }
-    return httplib::Server::HandlerResponse::Handled;
-  });
-}
-
 absl::StatusOr<std::unique_ptr<HttpPort>> HttpPort::Open(const std::string& address,
                                                          const Server& server) {
-  const std::optional<wire::HostAndPort> parsed = wire::ParseAddress(address);
-  if (!parsed) return Invalid("cannot serve HTTP on %s; give HOST:PORT", Quote(address));
-  std::unique_ptr<HttpPort> own(new HttpPort(server));
-  httplib::Server& http = *own->http_;
-  const std::string host(absl::StripSuffix(absl::StripPrefix(parsed->host, "["), "]"));
-  const int port = parsed->port == 0                       ? http.bind_to_any_port(host)
-                   : http.bind_to_port(host, parsed->port) ? parsed->port
-                                                           : -1;
-  if (port < 0) {
-    return Error(
-        absl::StatusCode::kUnavailable,
-        "cannot serve HTTP on %s; stop what is using it, or choose another with --http-listen",
-        Quote(address));
+  if (!wire::ParseAddress(address))
+    return Invalid("cannot serve HTTP on %s; give HOST:PORT", Quote(address));
+  const auto refuse = [&](absl::string_view cause) {
+    return Error(absl::StatusCode::kUnavailable,
+                 "cannot serve HTTP on %s (%s); stop what is using it, or choose another with "
+                 "--http-listen",
+                 Quote(address), cause);
+  };
+  absl::StatusOr<std::unique_ptr<Listener>> listener = Listener::Open(address);
+  if (!listener.ok()) return refuse(listener.status().message());
+  std::unique_ptr<HttpPort> own(new HttpPort);
+  own->listener_ = *std::move(listener);
+  for (const int socket : own->listener_->sockets()) {
+    Daemon& each = own->daemons_.emplace_back();
+    each.daemon =
+        MHD_start_daemon(MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, nullptr, nullptr, Answer,
+                         const_cast<Server*>(&server), MHD_OPTION_LISTEN_SOCKET,
+                         fcntl(socket, F_DUPFD_CLOEXEC, 0),             // It closes its own.
+                         MHD_OPTION_CONNECTION_LIMIT, kMaxConnections,  //
+                         MHD_OPTION_CONNECTION_MEMORY_LIMIT, kConnectionBytes,  //
+                         MHD_OPTION_CONNECTION_TIMEOUT, kSilentSeconds,         //
+                         MHD_OPTION_NOTIFY_CONNECTION, Track, &each.connections, MHD_OPTION_END);
+    if (each.daemon == nullptr) return refuse("no thread or memory");
   }
-  own->thread_ = std::jthread([&http] { http.listen_after_bind(); });
-  // Until then, stopping it would do nothing.
-  while (!http.is_running()) absl::SleepFor(absl::Milliseconds(1));
-  server.log().Write(LogLevel::kInfo, "serving http",
-                     {{"address", absl::StrCat(parsed->host, ":", port)}});
+  server.log().Write(LogLevel::kInfo, "serving http", {{"address", own->listener_->address()}});
   return own;
 }
 
-HttpPort::~HttpPort() { http_->stop(); }
+HttpPort::~HttpPort() {
+  for (const Daemon& each : daemons_) {
+    if (each.daemon != nullptr) MHD_stop_daemon(each.daemon);
+  }
+}
 
 }  // namespace quantd::server

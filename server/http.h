@@ -1,18 +1,18 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <string>
-#include <thread>
 
+#include "server/acceptor.h"
 #include "server/server.h"
 
-namespace httplib {
-class Server;
-}
+struct MHD_Daemon;  // NOLINT(readability-identifier-naming)
 
 namespace quantd::server {
 
-// Serves /metrics, /livez and /readyz in plain HTTP, until destroyed.
+// Serves /metrics, /livez and /readyz in plain HTTP, until destroyed. A slow client takes no
+// thread, and gives way to newer ones.
 class HttpPort {
  public:
   // `server` must outlive it.
@@ -21,10 +21,16 @@ class HttpPort {
   ~HttpPort();
 
  private:
-  explicit HttpPort(const Server& server);
+  // For one listening socket, with a thread of its own.
+  struct Daemon {
+    MHD_Daemon* daemon = nullptr;
+    std::list<int> connections;  // The oldest first.
+  };
 
-  std::unique_ptr<httplib::Server> http_;
-  std::jthread thread_;
+  HttpPort() = default;
+
+  std::unique_ptr<Listener> listener_;
+  std::list<Daemon> daemons_;
 };
 
 }  // namespace quantd::server

@@ -46,12 +46,15 @@ absl::Status CheckListening(const ServerOptions& options) {
       Quote(address), encrypts ? "without credentials" : "unencrypted");
 }
 
-void ConfigureListening(const ServerOptions& options, grpc::ServerBuilder& builder, int& port) {
+std::function<void(int, int)> ConfigureListening(const ServerOptions& options,
+                                                 grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-  // Otherwise a second server would silently share the port.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // These serve reflection, which needs no token.
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(4));
+  // Left to itself, gRPC lets the window grow. It opens further for a message that is being read.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, wire::kStreamWindowBytes);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,
+                             static_cast<int>(options.stream_window));
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, static_cast<int>(wire::kChunkBytes));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, wire::kKeepaliveMillis);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, wire::kKeepaliveTimeoutMillis);
@@ -65,8 +68,16 @@ void ConfigureListening(const ServerOptions& options, grpc::ServerBuilder& build
   builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
                              static_cast<int>(absl::ToInt64Milliseconds(
                                  std::min(options.max_connection_age, absl::Hours(24 * 20)))));
-  if (!options.listen.empty())
-    builder.AddListeningPort(options.listen, CredentialsOf(options.tls), &port);
+  if (options.listen.empty()) return nullptr;
+  using grpc::experimental::ExternalConnectionAcceptor;
+  const std::shared_ptr<ExternalConnectionAcceptor> acceptor =
+      builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+          CredentialsOf(options.tls));
+  return [acceptor](int listening, int connection) {
+    ExternalConnectionAcceptor::NewConnectionParameters parameters{listening, connection};
+    acceptor->HandleNewConnection(&parameters);
+  };
 }
 
 }  // namespace quantd::server

@@ -13,7 +13,8 @@ namespace quantd::server {
 // InvalidArgument for a bad address or TLS file, or if strangers could get in unasked.
 absl::Status CheckListening(const ServerOptions& options);
 
-// `port` is set once the server has started.
-void ConfigureListening(const ServerOptions& options, grpc::ServerBuilder& builder, int& port);
+// Returns what gives the server a connection, once it has started. Null if it does not listen.
+std::function<void(int listening, int connection)> ConfigureListening(const ServerOptions& options,
+                                                                      grpc::ServerBuilder& builder);
 
 }  // namespace quantd::server

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "proto/transport/ticker.h"
 #include "server/flags.h"
 #include "server/http.h"
 #include "server/server.h"
@@ -17,6 +18,8 @@
 namespace {
 
 using quantd::server::LogLevel;
+
+constexpr absl::Duration kExitGrace = absl::Seconds(1);
 
 struct Environment {
   std::vector<std::string> flags;
@@ -82,6 +85,13 @@ int RunServer(int argc, char** argv) {
                   "Longest that batches stay uncommitted");
   AddDurationFlag(app, "--stall-timeout", options.stall_timeout, kLeast,
                   "Cancel a stream that is silent for this long");
+  AddDurationFlag(app, "--progress-timeout", options.progress_timeout, kLeast,
+                  "Cancel a slow call that has kept others waiting for this long");
+  app.add_option("--stream-window", options.stream_window,
+                 "What a client may send on a call before it is read (default: 64KiB)")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::Range(64 << 10, 64 << 20).description(""))
+      ->type_name("SIZE");
   AddDurationFlag(app, "--max-connection-age", options.max_connection_age, kLeast,
                   "Ask clients to reconnect after this long");
   AddDurationFlag(app, "--drain-delay", options.drain_delay, absl::ZeroDuration(),
@@ -110,6 +120,7 @@ int RunServer(int argc, char** argv) {
   const sigset_t stop_signals = quantd::server::BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);
   quantd::server::TuneProcess(/*arenas=*/4);  // Many would outgrow the memory budget.
+  quantd::server::PrepareToServe(options.log_level);
 
   const auto server = quantd::server::Server::Start(options);
   if (!server.ok()) return Fail(server.status());
@@ -128,6 +139,12 @@ int RunServer(int argc, char** argv) {
   if (!http.ok()) return Fail(http.status());
   int received = 0;
   sigwait(&stop_signals, &received);
+  // A call may be stuck in a disk or a driver. What it has not committed, its client will send
+  // again.
+  const quantd::Ticker last_resort(options.drain_delay + options.drain_timeout + kExitGrace, [&] {
+    (*server)->log().Write(LogLevel::kWarning, "stopped with calls running");
+    _exit(0);
+  });
   (*server)->Drain();
   return 0;
 }

@@ -6,6 +6,10 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include <mutex>
+
+#include "server/log.h"
+
 namespace quantd::server {
 namespace {
 
@@ -47,12 +51,31 @@ struct Metrics::Families {
   prometheus::Gauge& waiting =
       Family(prometheus::BuildGauge(), "quantd_waiting_calls", "Calls that wait for memory")
           .Add({});
+  prometheus::Gauge& ready =
+      Family(prometheus::BuildGauge(), "quantd_ready", "1 while /readyz says so").Add({});
+  prometheus::Gauge& connections =
+      Family(prometheus::BuildGauge(), "quantd_connections", "Open connections").Add({});
+  prometheus::Gauge& max_connections = Family(prometheus::BuildGauge(), "quantd_max_connections",
+                                              "Connections that there are descriptors for")
+                                           .Add({});
+  prometheus::Counter& dropped_lines =
+      Family(prometheus::BuildCounter(), "quantd_log_lines_dropped_total",
+             "Lines that the log's reader was too slow for")
+          .Add({});
+  std::mutex collecting;
 };
 
-Metrics::Metrics(const MemoryBudget& memory)
-    : memory_(memory), families_(std::make_unique<Families>()) {}
+Metrics::Metrics(const Budget& memory) : memory_(memory), families_(std::make_unique<Families>()) {}
 
 Metrics::~Metrics() = default;
+
+void Metrics::DeclareMethod(const char* method) {
+  const auto declare = [&](absl::StatusCode code) {
+    families_->calls.Add({{"method", method}, {"code", absl::StatusCodeToString(code)}});
+  };
+  for (const absl::StatusCode code : kFaults) declare(code);
+  declare(absl::StatusCode::kUnavailable);
+}
 
 void Metrics::BeginCall(const char* method) {
   ++active_calls_;
@@ -81,7 +104,13 @@ void Metrics::CountKernels(absl::Duration time) {
   families_->kernel_seconds.Increment(absl::ToDoubleSeconds(time));
 }
 
-std::string Metrics::Text() {
+std::string Metrics::Text(const State& state) {
+  const std::lock_guard lock(families_->collecting);
+  families_->ready.Set(state.is_ready ? 1 : 0);
+  families_->connections.Set(state.connections);
+  families_->max_connections.Set(state.max_connections);
+  families_->dropped_lines.Increment(static_cast<double>(Log::DroppedLines()) -
+                                     families_->dropped_lines.Value());
   families_->reserved.Set(static_cast<double>(memory_.reserved()));
   families_->budget.Set(static_cast<double>(memory_.capacity()));
   families_->waiting.Set(memory_.waiting());

@@ -6,8 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "kernels/backend.h"
-#include "server/memory_budget.h"
+#include "server/scheduling/budget.h"
 
 namespace quantd::server {
 
@@ -16,10 +15,22 @@ class Metrics {
  public:
   enum class Direction : uint8_t { kIn, kOut };
 
+  // The statuses that tell of a fault in the server, and not in the call.
+  static constexpr absl::StatusCode kFaults[] = {
+      absl::StatusCode::kInternal, absl::StatusCode::kDataLoss, absl::StatusCode::kUnknown};
+  // What the server knows of itself as it is asked.
+  struct State {
+    bool is_ready = false;
+    int connections = 0;
+    int max_connections = 0;
+  };
+
   // `memory` must outlive it.
-  explicit Metrics(const MemoryBudget& memory);
+  explicit Metrics(const Budget& memory);
   ~Metrics();
 
+  // Starts its counts at 0. Otherwise the first fault would show as no rise.
+  void DeclareMethod(const char* method);
   void BeginCall(const char* method);
   void EndCall(const char* method, absl::StatusCode code, absl::Duration time);
   // Calls that have begun and not ended.
@@ -29,17 +40,13 @@ class Metrics {
   void CountKernels(absl::Duration time);
 
   // In Prometheus's text format.
-  std::string Text();
+  std::string Text(const State& state);
 
  private:
   struct Families;
-  const MemoryBudget& memory_;
+  const Budget& memory_;
   std::unique_ptr<Families> families_;
   std::atomic<int> active_calls_ = 0;
 };
-
-// As `backend`, but counts the time that callers spend running and awaiting its kernels.
-std::unique_ptr<kernels::Backend> Timed(std::unique_ptr<kernels::Backend> backend,
-                                        Metrics& metrics);
 
 }  // namespace quantd::server

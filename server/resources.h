@@ -1,8 +1,10 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "server/memory_budget.h"
 #include "server/metrics.h"
+#include "server/scheduling/budget.h"
+#include "server/sessions/bounds_desk.h"
+#include "server/sessions/writer_watch.h"
 #include "server/store/store.h"
 
 namespace quantd::server {
@@ -11,10 +13,12 @@ namespace quantd::server {
 struct Resources {
   Store& store;
   kernels::Backend& backend;
-  MemoryBudget& memory;
+  Budget& memory;
   Metrics& metrics;
   // The longest that an Observe stream keeps batches uncommitted.
   absl::Duration commit_interval;
+  WriterWatch writer_watch = {};
+  BoundsDesk bounds_desk = {};
 };
 
 }  // namespace quantd::server

@@ -2,19 +2,18 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/impl/service_type.h>
-#include <malloc.h>
+#include <unistd.h>
 
 #include <atomic>
+#include <fstream>
 #include <list>
 #include <optional>
 
-#include "absl/strings/str_cat.h"
-#include "absl/synchronization/mutex.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "proto/transport/ticker.h"
 #include "proto/wire.h"
+#include "server/acceptor.h"
 #include "server/backends.h"
 #include "server/listening.h"
 #include "server/rpc/service.h"
@@ -23,7 +22,20 @@ namespace quantd::server {
 namespace {
 
 constexpr absl::Duration kLinger = absl::Milliseconds(500);
-constexpr const char* kServiceName = "quantd.v1.QuantizationService";
+constexpr int64_t kSpareMemoryBytes = int64_t{64} << 20;
+// For the HTTP port, files, GPUs and gRPC itself. The store's connections come on top.
+constexpr int kKeptDescriptors = 192;
+
+// Half of the memory of the machine, or of the container's limit.
+int64_t DefaultMemoryBudget() {
+  int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* file :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    int64_t limit = 0;
+    if (std::ifstream(file) >> limit) memory = std::min(memory, limit);
+  }
+  return memory / 2;
+}
 
 }  // namespace
 
@@ -33,11 +45,28 @@ struct Server::Parts {
   explicit Parts(const ServerOptions& given)
       : options(given),
         log(given.log_level),
-        memory(given.memory_budget > 0 ? given.memory_budget : DefaultMemoryBudget(),
-               given.max_waiting_calls) {}
+        memory({.capacity = given.memory_budget > 0 ? given.memory_budget : DefaultMemoryBudget(),
+                .spare = kSpareMemoryBytes,
+                .max_waiting = given.max_waiting_calls}) {}
+
+  // Each has its own thread, since the store may keep one waiting. It takes its turns there as a
+  // tenant would, under a name that none can have.
+  void AddChore(absl::Duration interval, std::function<void()> chore) {
+    const Caller& caller = chore_callers.emplace_back(Caller{.tenant = {"/chores"}});
+    chores.emplace_back(interval, [&caller, chore = std::move(chore)] {
+      const Caller::Scope scope(caller);
+      chore();
+    });
+  }
+
+  void StopChores() {
+    for (const Caller& caller : chore_callers) caller.signals->Cancel();
+    chores.clear();
+  }
 
   void DeleteExpiredSessions() const {
     const absl::StatusOr<int64_t> count = store->DeleteExpiredSessions();
+    if (stopping) return;
     if (!count.ok()) {
       log.Write(LogLevel::kWarning, "expiry failed", {{"message", count.status().message()}});
     } else if (*count > 0) {
@@ -55,11 +84,28 @@ struct Server::Parts {
 
   void CheckStore() {
     const absl::Status health = store->Check();
-    if (has_store.exchange(health.ok()) == health.ok()) return;
-    log.Write(health.ok() ? LogLevel::kInfo : LogLevel::kError,
-              health.ok() ? "store regained" : "store lost", {{"message", health.message()}});
+    if (stopping) return;
+    if (has_store.exchange(health.ok()) != health.ok()) {
+      log.Write(health.ok() ? LogLevel::kInfo : LogLevel::kError,
+                health.ok() ? "store regained" : "store lost", {{"message", health.message()}});
+    }
     // The empty name stays healthy, since a restart would not help.
-    grpc->GetHealthCheckService()->SetServingStatus(kServiceName, health.ok());
+    grpc->GetHealthCheckService()->SetServingStatus(kServiceName,
+                                                    health.ok() && !acceptor->is_full());
+  }
+
+  void CheckConnections() {
+    if (!acceptor->is_full()) {
+      connections_fault = absl::OkStatus();
+      return;
+    }
+    LogOnce(
+        "connections refused",
+        Error(
+            absl::StatusCode::kResourceExhausted,
+            "there are descriptors for only %d; raise the hard limit (ulimit -Hn), or add replicas",
+            acceptor->max_connections()),
+        connections_fault);
   }
 
   // gRPC reloads the TLS files by itself, but would not say what is wrong with them.
@@ -77,22 +123,25 @@ struct Server::Parts {
 
   const ServerOptions options;
   const Log log;
-  MemoryBudget memory;
+  Budget memory;
   Metrics metrics{memory};
   std::unique_ptr<Tokens> tokens;
   absl::Status tokens_fault;
   absl::Status tls_fault;
+  absl::Status connections_fault;
   std::unique_ptr<Store> store;
   std::unique_ptr<kernels::Backend> backend;
-  std::optional<Resources> resources;
+  std::unique_ptr<Resources> resources;
   std::stop_source draining;
-  std::unique_ptr<grpc::Service> service;
+  std::unique_ptr<Service> service;
   std::unique_ptr<grpc::Server> grpc;
+  std::unique_ptr<Listener> listener;
+  std::unique_ptr<Acceptor> acceptor;
   std::string address;
   std::atomic<bool> failed = false;
   std::atomic<bool> has_store = true;
   std::atomic<bool> stopping = false;
-  // Each has its own thread, since the store may keep one waiting.
+  std::list<Caller> chore_callers;
   std::list<Ticker> chores;
 };
 
@@ -102,38 +151,50 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   ASSIGN_OR_RETURN(parts->tokens, Tokens::Open(options.tenants));
   ASSIGN_OR_RETURN(auto backend, OpenBackend(parts->options, parts->log));
   if (options.wrap_backend) backend = options.wrap_backend(std::move(backend));
-  parts->backend = Timed(std::move(backend), parts->metrics);
+  parts->backend = ForCalls(std::move(backend), parts->metrics);
   ASSIGN_OR_RETURN(auto database, OpenDatabase(options.store, options.store_connections));
   ASSIGN_OR_RETURN(parts->store, Store::Open(std::move(database)));
-  Resources& resources = parts->resources.emplace(Resources{
-      *parts->store, *parts->backend, parts->memory, parts->metrics, options.commit_interval});
-  parts->service = NewService(resources, *parts->tokens, parts->log, parts->draining.get_token(),
-                              options.stall_timeout);
+  parts->resources.reset(new Resources{*parts->store, *parts->backend, parts->memory,
+                                       parts->metrics, options.commit_interval});
+  Parts& own = *parts;
+  if (!options.listen.empty()) {
+    auto listener = Listener::Open(options.listen);
+    if (!listener.ok()) {
+      return Error(
+          absl::StatusCode::kUnavailable,
+          "cannot listen on %s (%s); stop what is using it, or choose another with --listen",
+          Quote(options.listen), listener.status().message());
+    }
+    own.listener = *std::move(listener);
+    own.address = own.listener->address();
+  }
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  int port = 0;
-  ConfigureListening(options, builder, port);
-  builder.RegisterService(parts->service.get());
-  parts->grpc = builder.BuildAndStart();
-  if (parts->grpc == nullptr) {
-    return Error(absl::StatusCode::kUnavailable,
-                 "cannot listen on %s; stop what is using it, or choose another with --listen",
-                 Quote(options.listen));
-  }
-  parts->grpc->GetHealthCheckService()->SetServingStatus(kServiceName, true);
-  parts->address =
-      options.listen.empty() || options.listen.starts_with("unix:")
-          ? options.listen
-          : absl::StrCat(options.listen.substr(0, options.listen.rfind(':') + 1), port);
-  Parts& own = *parts;
+  auto serve = ConfigureListening(options, builder);
+  own.service = std::make_unique<Service>(options, *own.resources, *own.tokens, own.log,
+                                          own.draining.get_token(), builder);
+  own.grpc = builder.BuildAndStart();
+  if (own.grpc == nullptr)
+    return absl::InternalError("gRPC would not start; see what it has logged");
+  own.grpc->GetHealthCheckService()->SetServingStatus(kServiceName, true);
+  own.service->Start();
   own.DeleteExpiredSessions();
-  own.chores.emplace_back(absl::Minutes(1), [&own] { own.DeleteExpiredSessions(); });
-  own.chores.emplace_back(absl::Milliseconds(250), [&own] { own.CheckBackend(); });
-  own.chores.emplace_back(absl::Milliseconds(500), [&own] { own.CheckStore(); });
+  own.AddChore(absl::Minutes(1), [&own] { own.DeleteExpiredSessions(); });
+  own.AddChore(absl::Milliseconds(250), [&own] { own.CheckBackend(); });
   if (!options.listen.empty()) {
-    own.chores.emplace_back(absl::Seconds(1), [&own] { own.ReloadSecrets(); });
+    own.acceptor = std::make_unique<Acceptor>(
+        *own.listener, MaxConnections(kKeptDescriptors + options.store_connections),
+        std::move(serve));
+    own.AddChore(absl::Milliseconds(500), [&own] { own.CheckStore(); });
+    own.AddChore(absl::Seconds(1), [&own] {
+      own.ReloadSecrets();
+      own.CheckConnections();
+      Log::CatchUp();
+    });
+    if (const std::string warning = own.store->Warning(); !warning.empty())
+      own.log.Write(LogLevel::kWarning, "store at risk", {{"message", warning}});
     own.log.Write(LogLevel::kInfo, "serving",
                   {{"address", own.address},
                    {"version", QUANTD_VERSION},
@@ -161,12 +222,13 @@ void Server::Drain() {
     // Shutdown closes a socket as soon as its last call has been written. Whatever the peer
     // then sends resets the connection, and the reset discards what it has not yet read.
     while (parts_->metrics.active_calls() > 0 && absl::Now() < deadline)
-      absl::SleepFor(kPollInterval);
+      absl::SleepFor(absl::Milliseconds(50));
     absl::SleepFor(std::min(kLinger, deadline - absl::Now()));
   }
+  if (parts_->acceptor != nullptr) parts_->acceptor->Stop();
   parts_->grpc->Shutdown(absl::ToChronoTime(deadline));
-  parts_->grpc->Wait();
-  parts_->chores.clear();
+  parts_->service->Stop();
+  parts_->StopChores();
   parts_->log.Write(LogLevel::kInfo, "stopped");
 }
 
@@ -175,10 +237,21 @@ bool Server::live() const { return !parts_->failed; }
 Server::Readiness Server::readiness() const {
   if (parts_->failed) return Readiness::kFailed;
   if (parts_->stopping) return Readiness::kStopping;
-  return parts_->has_store ? Readiness::kReady : Readiness::kNoStore;
+  if (!parts_->has_store) return Readiness::kNoStore;
+  return parts_->acceptor != nullptr && parts_->acceptor->is_full() ? Readiness::kFull
+                                                                    : Readiness::kReady;
 }
 
-std::string Server::MetricsText() const { return parts_->metrics.Text(); }
+std::string Server::MetricsText() const {
+  Metrics::State state{.is_ready = readiness() == Readiness::kReady};
+  if (parts_->acceptor != nullptr) {
+    state.connections = parts_->acceptor->connections();
+    state.max_connections = parts_->acceptor->max_connections();
+  }
+  return parts_->metrics.Text(state);
+}
+
+std::string Server::StoreWarning() const { return parts_->store->Warning(); }
 
 const Log& Server::log() const { return parts_->log; }
 
@@ -188,17 +261,6 @@ std::shared_ptr<grpc::Channel> Server::InProcessChannel() {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
   return parts_->grpc->InProcessChannel(arguments);
-}
-
-void TuneProcess([[maybe_unused]] int arenas) {
-  // Debian's Abseil otherwise tracks the order of every lock that gRPC takes.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-#ifdef __GLIBC__
-  // Keep freed chunks in the heap, rather than unmap them and fault them in again.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 64 << 20);
-  mallopt(M_ARENA_MAX, arenas);
-#endif
 }
 
 }  // namespace quantd::server

@@ -31,7 +31,7 @@ struct ServerOptions {
   int threads = 0;                   // For the CPU's kernels; 0 for all.
   int64_t memory_budget = 0;         // 0 for half of the machine's memory.
   int64_t device_memory_budget = 0;  // For each GPU; 0 for nine tenths of what is free.
-  int max_waiting_calls = 1024;
+  int max_waiting_calls = 8192;
   absl::Duration commit_interval = absl::Seconds(5);
   absl::Duration stall_timeout = absl::Minutes(2);
   absl::Duration drain_timeout = absl::Seconds(20);
@@ -43,6 +43,9 @@ struct ServerOptions {
   std::string tenants = {};  // The path of the tenants' file. Empty to let any caller in.
   // How long the server goes on serving once unready, for balancers to notice.
   absl::Duration drain_delay = absl::ZeroDuration();
+  // How far a call may fall behind with its messages while others wait for what it holds.
+  absl::Duration progress_timeout = absl::Seconds(20);
+  int64_t stream_window = 64 << 10;  // What a client may send on a call before it is read.
   absl::Duration max_connection_age = absl::Minutes(10);
   std::string cuda_libraries = {};  // The folder of cuBLAS and cuSOLVER. Empty to search.
   // If set, the server uses only the GPU that this returns when a GPU is first needed.
@@ -67,12 +70,14 @@ class Server {
   void Drain();
 
   // These are thread-safe. A server that is not live recovers only by a restart.
-  enum class Readiness : uint8_t { kReady, kNoStore, kFailed, kStopping };
+  enum class Readiness : uint8_t { kReady, kNoStore, kFailed, kFull, kStopping };
   bool live() const;
   Readiness readiness() const;
   std::string MetricsText() const;
   const Log& log() const;
 
+  // Why its store may lose data; usually empty.
+  std::string StoreWarning() const;
   // Where it listens, with the port that was picked.
   const std::string& address() const;
   // A channel that needs no socket. It must not be used once the server is gone.
@@ -92,5 +97,9 @@ using EmbeddedServer = Server;
 // programs, never for a host process. Each of the allocator's `arenas` keeps free memory of
 // its own, up to the most that it ever needed; with fewer, threads wait more for each other.
 void TuneProcess(int arenas);
+
+// Likewise, for a program that serves others: raises its limit on descriptors as far as it may, and
+// has gRPC write to our log, which cannot block.
+void PrepareToServe(LogLevel log_level);
 
 }  // namespace quantd::server

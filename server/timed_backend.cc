@@ -1,6 +1,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "kernels/wrappers.h"
-#include "server/metrics.h"
+#include "server/backends.h"
+#include "server/scheduling/fibers.h"
 
 namespace quantd::server {
 namespace {
@@ -12,7 +13,7 @@ class TimedStream final : public kernels::ForwardingStream {
       : ForwardingStream(std::move(stream)), metrics_(metrics) {}
 
   void Run(const kernels::Op& op) override {
-    Time([&] { ForwardingStream::Run(op); });
+    OnThreadStack([&] { Time([&] { ForwardingStream::Run(op); }); });
   }
   absl::Status Await(int pending) override {
     return Time([&] { return ForwardingStream::Await(pending); });
@@ -32,8 +33,8 @@ class TimedStream final : public kernels::ForwardingStream {
 
 }  // namespace
 
-std::unique_ptr<kernels::Backend> Timed(std::unique_ptr<kernels::Backend> backend,
-                                        Metrics& metrics) {
+std::unique_ptr<kernels::Backend> ForCalls(std::unique_ptr<kernels::Backend> backend,
+                                           Metrics& metrics) {
   return kernels::WrapStreams(std::move(backend), [&metrics](auto stream, int64_t /*bytes*/) {
     return std::make_unique<TimedStream>(std::move(stream), metrics);
   });

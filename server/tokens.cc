@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
+#include "proto/limits.h"
 #include "proto/transport/security.h"
 
 namespace quantd::server {
@@ -103,6 +104,7 @@ absl::StatusOr<std::map<std::string, Tenant>> ParseTokens(const std::string& tex
 
 absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Open(const std::string& path) {
   std::unique_ptr<Tokens> tokens(new Tokens(path));
+  if (path.empty()) tokens->tenants_[""] = {};
   RETURN_IF_ERROR(tokens->Reload().status());
   return tokens;
 }
@@ -120,30 +122,29 @@ absl::StatusOr<bool> Tokens::Reload() {
 }
 
 absl::StatusOr<Tenant> Tokens::Enter(absl::string_view authorization, bool limited) {
-  if (path_.empty()) return Tenant{};
   constexpr absl::string_view kScheme = "Bearer ";
-  if (!absl::StartsWithIgnoreCase(authorization, kScheme)) {
+  if (!path_.empty() && !absl::StartsWithIgnoreCase(authorization, kScheme)) {
     return absl::UnauthenticatedError(
         "this server needs a bearer token; set QUANTD_TOKEN, or name a file that holds one");
   }
   const std::string digest =
-      Digest(absl::StripAsciiWhitespace(authorization.substr(kScheme.size())));
+      path_.empty() ? "" : Digest(absl::StripAsciiWhitespace(authorization.substr(kScheme.size())));
   const std::lock_guard lock(mutex_);
   const auto found = tenants_.find(digest);
   if (found == tenants_.end())
     return absl::UnauthenticatedError("the token is not known; ask the service's operator for one");
   const Tenant& tenant = found->second;
-  if (limited && tenant.max_calls && calls_[tenant.name] >= *tenant.max_calls) {
+  const int64_t quota = tenant.max_calls.value_or(wire::kMaxCalls);
+  if (calls_[tenant.name] >= (limited ? quota : std::max(quota, wire::kMaxCalls))) {
     return Error(absl::StatusCode::kUnavailable,
                  "tenant %s has the %d calls that its quota allows at once; try again",
-                 Quote(tenant.name), *tenant.max_calls);
+                 Quote(tenant.name), quota);
   }
   ++calls_[tenant.name];
   return tenant;
 }
 
 void Tokens::Leave(const Tenant& tenant) {
-  if (path_.empty()) return;
   const std::lock_guard lock(mutex_);
   if (--calls_[tenant.name] == 0) calls_.erase(tenant.name);
 }

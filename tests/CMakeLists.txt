@@ -43,7 +43,8 @@ endfunction()
 quantd_test(kernels_test kernels/cpu_test.cc kernels/rules_test.cc kernels/shapes_test.cc)
 target_link_libraries(kernels_test PRIVATE backend_suite hwy::hwy TBB::tbb)
 
-quantd_test(server_test server/memory_budget_test.cc server/protocol_test.cc server/store_test.cc)
+quantd_test(server_test server/protocol_test.cc server/scheduling_test.cc server/store_test.cc
+  server/store_leases_test.cc server/store_values_test.cc server/parsed_size_test.cc)
 target_link_libraries(server_test PRIVATE method_suites)
 
 quantd_test(client_test client/credentials_test.cc client/files_test.cc

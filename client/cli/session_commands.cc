@@ -67,7 +67,7 @@ absl::Status PrintJson(const Session& session, const SessionContents& contents, 
                             {"entries", std::move(entries)},
                             {"units", JsonList(contents.units)},
                             {"summary", formats::FromMessage(contents.summary, /*defaults=*/true)}};
-  std::cout << all.dump(2) << "\n";
+  std::cout << all.dump(2, ' ', /*ensure_ascii=*/true) << "\n";
   return absl::OkStatus();
 }
 
@@ -76,11 +76,15 @@ void PrintTables(const v1::Session& session, const SessionContents& contents) {
             << (session.options().ragged() ? " (ragged)" : "") << ", created "
             << TimeText(session.create_time()) << ", expires " << TimeText(session.expire_time())
             << ", " << Counted(std::ssize(contents.units), "unit") << "\n\n";
-  Table writers({"writer", "state", "batches", "rejected"}, 2);
+  Table writers({"writer", "state", "host", "last active", "batches", "rejected"}, 4);
   for (const v1::WriterStatus& writer : contents.writers) {
     const std::string state = v1::WriterStatus::State_Name(writer.state());
-    writers.Add({writer.name(), absl::AsciiStrToLower(state.substr(state.find('_') + 1)),
-                 absl::StrCat(writer.committed()), absl::StrCat(writer.rejected_batches())});
+    writers.Add(
+        {writer.name(),
+         absl::StrCat(absl::AsciiStrToLower(state.substr(state.find('_') + 1)),
+                      writer.lapsed() ? ", lapsed" : "", writer.replaced() ? ", replaced" : ""),
+         writer.host(), writer.has_active_time() ? TimeText(writer.active_time()) : "",
+         absl::StrCat(writer.committed()), absl::StrCat(writer.rejected_batches())});
   }
   Table entries({"layer", "role", "also keeps", "width", "rows"}, 3);
   for (const v1::Entry& entry : contents.entries) {
@@ -112,7 +116,9 @@ absl::Status ListSessions(Service& service, const SessionCommand& command) {
   for (const v1::Session& session : sessions) {
     table.Add({session.name(), TimeText(session.create_time()), TimeText(session.expire_time())});
   }
-  std::cout << (command.json ? ordered_json{{"sessions", JsonList(sessions)}}.dump(2) + "\n"
+  std::cout << (command.json ? ordered_json{{"sessions", JsonList(sessions)}}.dump(
+                                   2, ' ', /*ensure_ascii=*/true) +
+                                   "\n"
                              : table.Text());
   return absl::OkStatus();
 }

@@ -219,7 +219,7 @@ absl::StatusOr<std::vector<v1::Unit>> LoadUnits(const std::string& path) {
 }
 
 std::string ToJson(const google::protobuf::Message& message, bool defaults) {
-  return formats::FromMessage(message, defaults).dump(2);
+  return formats::FromMessage(message, defaults).dump(2, ' ', /*ensure_ascii=*/true);
 }
 
 }  // namespace quantd

@@ -4,9 +4,12 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 
+#include "proto/transport/ticker.h"
 #include "quantd/call_options.h"
+#include "quantd/statistics.h"
 #include "quantd/tensor.h"
 #include "quantd/v1/observe.pb.h"
 
@@ -23,16 +26,20 @@ class Connection;
 // Thread-safe. After a failure that retrying cannot mend, every call returns it.
 class Outbox {
  public:
-  // Waits for the first stream, and so for the writer's last committed number.
+  // Waits for the first stream, and so for the writer's last committed number. An empty
+  // `writer` gets a new name. Its lease is renewed while the outbox lasts.
   static absl::StatusOr<std::unique_ptr<Outbox>> Open(std::shared_ptr<Connection> connection,
-                                                      const v1::SessionRef& session,
+                                                      const v1::Session& session,
                                                       const std::string& writer, int64_t max_bytes,
                                                       const CallOptions& call);
+  ~Outbox();
 
   // Queues `batch`, whose numbers follow the last one's, with a copy of the
   // `bytes` of `data`. Waits for room; on an error nothing was queued.
   absl::Status Push(v1::Batch batch, const TensorSource& data, int64_t bytes,
                     const CallOptions& call);
+  // Likewise with the statistics of its parts, which on success it takes.
+  absl::Status Push(v1::Batch batch, std::span<Statistics* const> parts, const CallOptions& call);
   // As Push, for data too large to copy: waits until it is acknowledged. If the
   // call ends first, the outbox fails, since it could no longer replay.
   absl::Status Lend(v1::Batch batch, const TensorSource& data, int64_t bytes,
@@ -47,10 +54,16 @@ class Outbox {
 
  private:
   struct Message {
+    // With some overhead, so that many empty batches fill the buffer too.
+    int64_t size() const { return bytes + 256; }
+
     v1::ObserveRequest header;
     int64_t bytes = 0;
-    std::vector<v1::ObserveRequest> chunks;  // Its data, unless that is lent.
+    // Its data is one of these three.
+    std::vector<v1::ObserveRequest> chunks;
     const TensorSource* lent = nullptr;
+    std::vector<Statistics> reduced;
+    bool went_as_points = false;
   };
   class Delivery;
 
@@ -69,7 +82,12 @@ class Outbox {
 
   Outbox(std::shared_ptr<Connection> connection, v1::ObserveRequest::Open open, int64_t max_bytes);
 
+  static absl::Status ReadChunk(const TensorSource& data, int64_t offset, int64_t bytes,
+                                v1::ObserveRequest& chunk);
+
   void Run(const std::stop_token& stop);
+  void Renew();
+  absl::Status AwaitRoom(int64_t bytes, const CallOptions& call);
   void Enqueue(std::shared_ptr<Message> message);
   void Acknowledge(const v1::WriterStatus& status);
   bool HasWork() const;
@@ -89,7 +107,10 @@ class Outbox {
   int64_t last_queued_ = 0;
   int64_t flush_through_ = 0;  // Somebody is waiting for this number.
   bool finishing_ = false;
-  std::jthread thread_;  // Last, so that it ends before the rest.
+  std::stop_source closing_;
+  // Last, so that they end before the rest.
+  std::optional<Ticker> renewer_;
+  std::jthread thread_;
 };
 
 }  // namespace quantd::client

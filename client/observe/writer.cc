@@ -167,15 +167,13 @@ absl::Status Writer::Impl::Seal(const CallOptions& call) {
   message.set_first(sealed_ + 1);
   message.set_last(numbered_);
   message.mutable_rejections()->Add(rejections_.begin(), rejections_.end());
-  std::string data;
-  for (const auto& [name, reduced] : reduced_) {
+  std::vector<Statistics*> parts;
+  for (auto& [name, reduced] : reduced_) {
     v1::Batch::Part& part = *message.add_parts() = reduced.part;
     *part.mutable_reduced() = wire::ToHeader(reduced.statistics);
-    data += wire::StatisticsData(reduced.statistics);
+    parts.push_back(&reduced.statistics);
   }
-  const TensorView bytes{DType::kU8, {std::ssize(data)}, wire::AsBytes(data)};
-  RETURN_IF_ERROR(
-      outbox_->Push(std::move(message), TensorSource::Of(bytes), std::ssize(data), call));
+  RETURN_IF_ERROR(outbox_->Push(std::move(message), parts, call));
   sealed_ = numbered_;
   reduced_.clear();
   rejections_.clear();

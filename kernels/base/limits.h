@@ -13,4 +13,7 @@ inline constexpr int64_t kMaxElements = int64_t{1} << 56;
 inline constexpr int64_t kMaxStatisticsBytes = int64_t{1} << 29;
 inline constexpr int64_t kMaxGramWidth = int64_t{1} << 16;
 
+// Of a channel. Far beyond any real count, and small enough that adding two cannot overflow.
+inline constexpr int64_t kMaxRows = int64_t{1} << 61;
+
 }  // namespace quantd

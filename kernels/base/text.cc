@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 
 namespace quantd {
 namespace {
@@ -44,7 +45,11 @@ std::string Printable(absl::string_view text) {
   std::string out;
   while (!text.empty()) {
     auto [length, point] = FirstCharacter(text);
-    if (point < 0x20 || (point >= 0x7F && point < 0xA0)) {
+    // These reorder the text around them, or break its line.
+    if (point == 0x061C || point == 0x200E || point == 0x200F ||
+        (point >= 0x2028 && point <= 0x202E) || (point >= 0x2066 && point <= 0x2069)) {
+      absl::StrAppendFormat(&out, "\\u%04x", point);
+    } else if (point < 0x20 || (point >= 0x7F && point < 0xA0)) {
       absl::StrAppendFormat(&out, "\\x%02x", static_cast<uint8_t>(text[0]));
       length = 1;
     } else {
@@ -66,6 +71,14 @@ std::string Quote(absl::string_view text) {
 }
 
 std::string LayerLabel(absl::string_view name) { return "layer " + Quote(name); }
+
+std::string Listed(const std::vector<std::string>& items, const char* separator) {
+  const auto shown = std::min<ptrdiff_t>(std::ssize(items), 20);
+  std::string text = absl::StrJoin(items.begin(), items.begin() + shown, separator);
+  if (shown < std::ssize(items))
+    absl::StrAppend(&text, separator, "and ", std::ssize(items) - shown, " more");
+  return text;
+}
 
 std::string Counted(int64_t count, const char* one, const char* many) {
   return absl::StrCat(count, " ",

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/strings/string_view.h"
 
@@ -21,6 +22,9 @@ std::string Quote(absl::string_view text);
 
 // `layer "name"`, which starts every message about a layer.
 std::string LayerLabel(absl::string_view name);
+
+// The first few of `items`, and how many more there are.
+std::string Listed(const std::vector<std::string>& items, const char* separator = ", ");
 
 // "1 layer", "2 layers".
 std::string Counted(int64_t count, const char* one, const char* many = nullptr);

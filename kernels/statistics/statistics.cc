@@ -12,9 +12,6 @@
 namespace quantd {
 namespace {
 
-// Far beyond any real count, and small enough that adding two cannot overflow.
-constexpr int64_t kMaxRows = int64_t{1} << 61;
-
 std::string DescribeBlocks(const StatisticsSpec& spec) {
   if (spec.block_shape.empty()) return "no blocks";
   return absl::StrCat("blocks of ", ShapeString(spec.block_shape), " in shape ",

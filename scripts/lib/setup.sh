@@ -45,7 +45,7 @@ need_toolchain() {
   need_packages g++ cmake ninja-build ccache mold pkg-config \
     libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libabsl-dev \
     libssl-dev libhwy-dev libtbb-dev libsqlite3-dev libre2-dev nlohmann-json3-dev libcli11-dev \
-    rapidjson-dev libpq-dev prometheus-cpp-dev libcpp-httplib-dev \
+    rapidjson-dev libpq-dev prometheus-cpp-dev libmicrohttpd-dev libxxhash-dev \
     libgtest-dev libgmock-dev libboost-context-dev
 }
 

@@ -7,7 +7,6 @@
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "proto/wire.h"
-#include "server/memory_budget.h"
 
 namespace quantd::server {
 namespace {
@@ -119,7 +118,7 @@ void Plan::EndUnit(bool on_host) {
 absl::Status Plan::Seal() {
   EndUnit(/*on_host=*/false);
   v1::Admission& admission = *admitted_.mutable_admission();
-  admission.set_reserved_bytes(kStreamOverheadBytes + host_bytes());
+  admission.set_reserved_bytes(wire::kStreamOverheadBytes + host_bytes());
   std::vector<bool> taken(tensors_->size());
   for (const int index : admission.inputs()) {
     const v1::TensorHeader& header = tensors_->Get(index);

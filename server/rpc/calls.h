@@ -1,30 +1,35 @@
 // The streaming calls, apart from their transport.
 #pragma once
 
-#include <functional>
-
 #include "quantd/v1/observe.pb.h"
 #include "quantd/v1/quantize.pb.h"
 #include "server/resources.h"
 
 namespace quantd::server {
 
-// A stream in both directions. One thread may read while another writes.
-template <class Request, class Response>
-struct Duplex {
-  std::function<bool(Request&)> read;          // False once the client has no more.
-  std::function<bool(const Response&)> write;  // False once the client has gone.
-  bool proxy_safe = false;                     // The client wants the messages of proxy.proto.
+// A call's messages, in both directions. For the call's own fiber.
+class Messages {
+ public:
+  virtual ~Messages() = default;
+
+  // False once the client has no more. The memory that `request` takes is counted until the next
+  // Read, or until the call is idle.
+  virtual bool Read(google::protobuf::Message& request) = 0;
+  // As Read, for a piece of a tensor, which the call's kStreamOverheadBytes have room for.
+  virtual bool ReadData(google::protobuf::Message& request) { return Read(request); }
+  // Whether a read would now return at once. False at `until`, or when the call is woken for
+  // another reason. A client that `is_idle` may send nothing, however many calls are waiting.
+  virtual bool Await(absl::Time /*until*/, bool /*is_idle*/) { return true; }
+  // False once the client has gone.
+  virtual bool Write(const google::protobuf::Message& response) = 0;
+  // Whether the client wants the messages of proxy.proto.
+  virtual bool is_proxy_safe() const { return false; }
 };
 
-absl::Status Serve(Resources& resources, const Caller& caller,
-                   const Duplex<v1::ObserveRequest, v1::ObserveResponse>& stream);
-absl::Status Serve(Resources& resources, const Caller& caller,
-                   const Duplex<v1::QuantizeRequest, v1::QuantizeResponse>& stream);
-absl::Status Serve(Resources& resources, const Caller& caller,
-                   const Duplex<v1::DequantizeRequest, v1::DequantizeResponse>& stream);
-absl::Status Serve(Resources& resources, const Caller& caller,
-                   const Duplex<v1::ClipWeightsRequest, v1::ClipWeightsResponse>& stream);
+absl::Status ServeObserve(Resources& resources, const Caller& caller, Messages& stream);
+absl::Status ServeQuantize(Resources& resources, const Caller& caller, Messages& stream);
+absl::Status ServeDequantize(Resources& resources, const Caller& caller, Messages& stream);
+absl::Status ServeClipWeights(Resources& resources, const Caller& caller, Messages& stream);
 
 inline absl::Status Sent(bool written) {
   return written ? absl::OkStatus() : absl::CancelledError("the client has gone");

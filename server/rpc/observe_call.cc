@@ -1,49 +1,60 @@
-#include <mutex>
-
 #include "kernels/base/status.h"
 #include "proto/statistics.h"
-#include "proto/transport/ticker.h"
 #include "proto/wire.h"
 #include "server/rpc/calls.h"
-#include "server/rpc/guard.h"
 #include "server/sessions/ingest.h"
 
 namespace quantd::server {
 namespace {
 
-using ObserveStream = Duplex<v1::ObserveRequest, v1::ObserveResponse>;
-
-// An open Observe stream. Reads block, so timed commits come from a second thread.
+// An open Observe stream.
 class ObserveCall {
  public:
-  ObserveCall(Ingest& ingest, const Caller& caller, const ObserveStream& stream)
+  ObserveCall(Ingest& ingest, const Caller& caller, Messages& stream)
       : ingest_(ingest),
         caller_(caller),
         stream_(stream),
         acknowledged_(ingest.status().committed()) {}
 
-  absl::Status Run(absl::Duration commit_interval) {
-    {
-      Ticker ticker(commit_interval, [this] { CommitInBackground(); });
-      const std::stop_callback on_drain(caller_.draining, [&] { ticker.TickNow(); });
-      for (v1::ObserveRequest request; stream_.read(request);) {
-        RETURN_IF_ERROR(Failure());
-        RETURN_IF_ERROR(Handle(request));
-      }
+  absl::Status Run() {
+    for (;;) {
+      RETURN_IF_ERROR(AwaitMessage(/*is_idle=*/true));
+      v1::ObserveRequest request;
+      if (!stream_.Read(request)) return Commit(/*asked=*/false, /*finish=*/false);
+      RETURN_IF_ERROR(Handle(request));
     }
-    RETURN_IF_ERROR(Failure());
-    return Commit(/*asked=*/false, /*finish=*/false);
   }
 
  private:
+  // Meanwhile commits when that is due, and tells the client of news.
+  absl::Status AwaitMessage(bool is_idle) {
+    do {
+      const bool must_leave = caller_.draining.stop_requested() && !told_to_leave_;
+      if (must_leave || absl::Now() >= ingest_.CommitDue()) {
+        RETURN_IF_ERROR(Commit(/*asked=*/must_leave, /*finish=*/false));
+      }
+      RETURN_IF_ERROR(Acknowledge(/*asked=*/false));
+    } while (!stream_.Await(ingest_.CommitDue(), is_idle));
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(const v1::Batch& batch) {
+    if (!batch.parts().empty()) last_key_ = batch.parts().rbegin()->key();
+    v1::ObserveRequest data;
+    return ingest_.Add(batch, [&]() -> absl::StatusOr<Bytes> {
+      RETURN_IF_ERROR(AwaitMessage(/*is_idle=*/false));
+      if (stream_.ReadData(data) && data.has_data()) return wire::AsBytes(data.data());
+      return absl::OutOfRangeError("no more data");
+    });
+  }
+
   absl::Status Handle(const v1::ObserveRequest& request) {
     switch (request.message_case()) {
       case v1::ObserveRequest::kBatch:
-        if (!request.batch().parts().empty()) last_key_ = request.batch().parts().rbegin()->key();
-        return ingest_.Add(request.batch(), [this]() -> absl::StatusOr<Bytes> {
-          if (stream_.read(data_) && data_.has_data()) return wire::AsBytes(data_.data());
-          return absl::OutOfRangeError("no more data");
-        });
+        return Add(request.batch());
+      case v1::ObserveRequest::kAskBounds:
+        return ingest_.SendBounds(request.ask_bounds(),
+                                  [this](const auto& page) { return Sent(stream_.Write(page)); });
       case v1::ObserveRequest::kFlush:
         return Commit(/*asked=*/true, /*finish=*/false);
       case v1::ObserveRequest::kFinish:
@@ -55,61 +66,48 @@ class ObserveCall {
             "data",
             wire::KeyLabel(last_key_), request.data().size());
       default:
-        return Invalid("only batch, data, flush and finish may follow `open`");
+        return Invalid("only ask_bounds, batch, data, flush and finish may follow `open`");
     }
   }
 
-  // Acknowledges if that was asked for, or if there is news.
   absl::Status Commit(bool asked, bool finish) {
-    const std::lock_guard lock(writing_);
     RETURN_IF_ERROR(ingest_.Commit(finish));
+    return Acknowledge(asked);
+  }
+
+  // If that was asked for, or if there is news.
+  absl::Status Acknowledge(bool asked) {
+    const int64_t committed = ingest_.status().committed();
+    if (std::exchange(acknowledged_, committed) == committed && !asked) return absl::OkStatus();
     v1::ObserveResponse response;
     *response.mutable_ack() = ingest_.status();
-    response.set_draining(caller_.draining.stop_requested());
-    const int64_t committed = response.ack().committed();
-    if (std::exchange(acknowledged_, committed) == committed && !asked && !response.draining()) {
-      return absl::OkStatus();
-    }
-    return Sent(stream_.write(response));
-  }
-
-  void CommitInBackground() {
-    if (ingest_.HoldsGram() && !caller_.draining.stop_requested()) return;
-    const absl::Status status =
-        Guarded([this] { return Commit(/*asked=*/false, /*finish=*/false); });
-    const std::lock_guard lock(failing_);
-    failure_.Update(status);
-  }
-
-  absl::Status Failure() {
-    const std::lock_guard lock(failing_);
-    return failure_;
+    told_to_leave_ = caller_.draining.stop_requested();
+    response.set_draining(told_to_leave_);
+    return Sent(stream_.Write(response));
   }
 
   Ingest& ingest_;
   const Caller& caller_;
-  const ObserveStream& stream_;
-  v1::ObserveRequest data_;
+  Messages& stream_;
   v1::EntryKey last_key_;
-
-  std::mutex writing_;
   int64_t acknowledged_;
-  std::mutex failing_;
-  absl::Status failure_;  // Of a timed commit.
+  bool told_to_leave_ = false;
 };
 
 }  // namespace
 
-absl::Status Serve(Resources& resources, const Caller& caller, const ObserveStream& stream) {
+absl::Status ServeObserve(Resources& resources, const Caller& caller, Messages& stream) {
   v1::ObserveRequest first;
-  if (!stream.read(first) || !first.has_open()) {
+  if (!stream.Read(first) || !first.has_open()) {
     return Invalid("the first message must be `open`; name the session and the writer");
   }
   ASSIGN_OR_RETURN(const auto ingest, Ingest::Open(resources, caller, first.open()));
+  v1::ObserveRequest().Swap(&first);
   v1::ObserveResponse response;
   *response.mutable_opened() = ingest->status();
-  RETURN_IF_ERROR(Sent(stream.write(response)));
-  absl::Status status = ObserveCall(*ingest, caller, stream).Run(resources.commit_interval);
+  response.set_gives_bounds(true);
+  RETURN_IF_ERROR(Sent(stream.Write(response)));
+  absl::Status status = ObserveCall(*ingest, caller, stream).Run();
   if (absl::IsInvalidArgument(status)) ingest->Discard();
   return status;
 }

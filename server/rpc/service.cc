@@ -1,30 +1,34 @@
 #include "server/rpc/service.h"
 
+#include <grpcpp/impl/rpc_service_method.h>
+#include <grpcpp/impl/service_type.h>
+#include <grpcpp/server_builder.h>
+
+#include <algorithm>
+#include <deque>
+#include <shared_mutex>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "proto/transport/grpc_status.h"
 #include "proto/wire.h"
-#include "quantd/v1/service.grpc.pb.h"
-#include "server/rpc/calls.h"
 #include "server/rpc/guard.h"
-#include "server/rpc/watchdog.h"
-#include "server/sessions/sessions.h"
+#include "server/rpc/handlers.h"
+#include "server/server.h"
 
 namespace quantd::server {
 namespace {
 
-constexpr absl::Duration kCloseTimeout = absl::Seconds(5);
+// They run calls, and may block in the store or in a kernel.
+constexpr int kMaxCallThreads = 48;
+// Calls without a good token share what a tenant would have. No real one can have this name.
+constexpr const char* kStrangers = "/";
 
 LogLevel LevelOf(const absl::Status& status) {
-  switch (status.code()) {
-    case absl::StatusCode::kOk:
-      return LogLevel::kInfo;
-    case absl::StatusCode::kInternal:
-    case absl::StatusCode::kDataLoss:
-    case absl::StatusCode::kUnknown:
-      return LogLevel::kError;
-    default:
-      return LogLevel::kWarning;
-  }
+  if (status.ok()) return LogLevel::kInfo;
+  const bool is_fault = std::ranges::count(Metrics::kFaults, status.code()) > 0;
+  return is_fault ? LogLevel::kError : LogLevel::kWarning;
 }
 
 absl::string_view Authorization(const grpc::ServerContext& context) {
@@ -33,157 +37,167 @@ absl::string_view Authorization(const grpc::ServerContext& context) {
   return {header->second.data(), header->second.size()};
 }
 
-// NOLINTBEGIN(bugprone-macro-parentheses): `Name` is a name.
-#define QUANTD_UNARY(Name)                                                          \
-  grpc::Status Name(grpc::ServerContext* context, const v1::Name##Request* request, \
-                    v1::Name##Response* response) override {                        \
-    return HandleUnary(#Name, *context, *request, *response);                       \
-  }
-#define QUANTD_DUPLEX(Name)                                                                  \
-  grpc::Status Name(grpc::ServerContext* context,                                            \
-                    grpc::ServerReaderWriter<v1::Name##Response, v1::Name##Request>* stream) \
-      override {                                                                             \
-    return HandleDuplex(#Name, *context, *stream);                                           \
-  }
-// NOLINTEND(bugprone-macro-parentheses)
+}  // namespace
 
-class Service final : public v1::QuantizationService::Service {
+// Declares every method as a stream, which on the wire it is. Otherwise gRPC would read a call's
+// request before we had seen its token.
+class Service::Impl final : public grpc::Service {
  public:
-  Service(Resources& resources, Tokens& tokens, const Log& log, std::stop_token draining,
-          absl::Duration stall_timeout)
-      : resources_(resources),
+  Impl(const ServerOptions& options, Resources& resources, Tokens& tokens, const Log& log,
+       std::stop_token draining, grpc::ServerBuilder& builder)
+      : patience_{options.stall_timeout, options.progress_timeout},
+        resources_(resources),
         tokens_(tokens),
         log_(log),
-        draining_(std::move(draining)),
-        watchdog_(stall_timeout) {}
+        draining_(std::move(draining)) {
+    for (const Handler& handler : Handlers()) {
+      paths_.push_back(absl::StrCat("/", kServiceName, "/", handler.method));
+      AddMethod(new grpc::internal::RpcServiceMethod(
+          paths_.back().c_str(), grpc::internal::RpcMethod::BIDI_STREAMING, nullptr));
+      MarkMethodAsync(static_cast<int>(paths_.size()) - 1);
+      resources.metrics.DeclareMethod(handler.method);
+    }
+    builder.RegisterService(this);
+    // Their threads read the sockets, and decrypt.
+    const unsigned queues =
+        options.listen.empty() ? 1 : std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U);
+    while (queues_.size() < queues) queues_.push_back(builder.AddCompletionQueue());
+  }
 
-  QUANTD_UNARY(CreateSession)
-  QUANTD_UNARY(GetSession)
-  QUANTD_UNARY(ListSessions)
-  QUANTD_UNARY(DeleteSession)
-  QUANTD_UNARY(ListWriters)
-  QUANTD_UNARY(AbandonWriter)
-  QUANTD_UNARY(ListEntries)
-  QUANTD_UNARY(DeleteStatistics)
-  QUANTD_UNARY(SetUnits)
-  QUANTD_UNARY(ListUnits)
-  QUANTD_UNARY(PutReports)
-  QUANTD_UNARY(GetSummary)
-  QUANTD_UNARY(GetServerInfo)
-  QUANTD_DUPLEX(Observe)
-  QUANTD_DUPLEX(Quantize)
-  QUANTD_DUPLEX(Dequantize)
-  QUANTD_DUPLEX(ClipWeights)
+  void Start() {
+    scheduler_.emplace(kMaxCallThreads);
+    for (const auto& queue : queues_) {
+      for (int method = 0; method < std::ssize(paths_); ++method) Expect(method, *queue);
+      pollers_.emplace_back([&queue] { Poll(*queue); });
+    }
+  }
 
-  grpc::Status GetStatistics(grpc::ServerContext* context, const v1::GetStatisticsRequest* request,
-                             grpc::ServerWriter<v1::GetStatisticsResponse>* stream) override {
-    constexpr const char* kMethod = "GetStatistics";
-    resources_.metrics.CountBytes(kMethod, kIn, request->ByteSizeLong());
-    return Handle(kMethod, *context, [&](const Caller& caller) {
-      return SendStatistics(resources_, caller, *request, [&](const auto& response) {
-        return Sent(
-            Transfer(kMethod, kOut, *context, response, [&] { return stream->Write(response); }));
-      });
-    });
+  void Stop() {
+    {
+      const std::lock_guard lock(stopping_);
+      if (std::exchange(has_stopped_, true)) return;
+    }
+    scheduler_.reset();
+    for (const auto& queue : queues_) queue->Shutdown();
+    pollers_.clear();
+    for (const auto& queue : queues_) Poll(*queue);  // In case they never had a thread.
   }
 
  private:
-  static constexpr Metrics::Direction kIn = Metrics::Direction::kIn;
-  static constexpr Metrics::Direction kOut = Metrics::Direction::kOut;
-
-  // Runs `transfer`, which reads or writes `message`.
-  bool Transfer(const char* method, Metrics::Direction direction, grpc::ServerContext& context,
-                const google::protobuf::Message& message, absl::FunctionRef<bool()> transfer) {
-    const bool done = watchdog_.Watch(transfer, [&] {
-      log_.Write(LogLevel::kWarning, "stalled call cancelled", {{"peer", context.peer()}});
-      context.TryCancel();
-    });
-    if (done) resources_.metrics.CountBytes(method, direction, message.ByteSizeLong());
-    return done;
+  static void Poll(grpc::CompletionQueue& queue) {
+    void* tag = nullptr;
+    for (bool succeeded = false; queue.Next(&tag, &succeeded);)
+      static_cast<Call::Operation*>(tag)->Complete(succeeded);
   }
 
-  template <class Request, class Response>
-  grpc::Status HandleUnary(const char* method, grpc::ServerContext& context, const Request& request,
-                           Response& response) {
-    resources_.metrics.CountBytes(method, kIn, request.ByteSizeLong());
-    return Handle(method, context, [&](const Caller& caller) {
-      RETURN_IF_ERROR(Answer(resources_, caller, request, response));
-      resources_.metrics.CountBytes(method, kOut, response.ByteSizeLong());
-      return absl::OkStatus();
-    });
-  }
-
-  template <class Request, class Response>
-  grpc::Status HandleDuplex(const char* method, grpc::ServerContext& context,
-                            grpc::ServerReaderWriter<Response, Request>& stream) {
-    const Duplex<Request, Response> duplex{
-        [&](Request& request) {
-          return Transfer(method, kIn, context, request, [&] { return stream.Read(&request); });
-        },
-        [&](const Response& response) {
-          return Transfer(method, kOut, context, response, [&] { return stream.Write(response); });
-        },
-        context.client_metadata().contains(wire::kProxySafeHeader)};
-    grpc::Status status = Handle(
-        method, context, [&](const Caller& caller) { return Serve(resources_, caller, duplex); });
-    if (!duplex.proxy_safe) return status;
-    const auto await_close = [&] {
-      Response last;
-      last.mutable_failure()->set_code(status.error_code());
-      last.mutable_failure()->set_message(status.error_message());
-      if (!status.ok()) stream.Write(last);
-      for (Request rest; stream.Read(&rest);) continue;
-      return true;
+  void Expect(int method, grpc::ServerCompletionQueue& queue) {
+    const auto request = [&](grpc::ServerContext& context, Call::Stream& stream, void* tag) {
+      RequestAsyncBidiStreaming(method, &context, &stream, &queue, &queue, tag);
     };
-    watchdog_.Watch(await_close, [&] { context.TryCancel(); }, kCloseTimeout);
-    return status;
+    Call::Expect(patience_, request, [this, method, &queue](const std::shared_ptr<Call>& call) {
+      const std::shared_lock lock(stopping_);
+      if (has_stopped_) return call->context().TryCancel();
+      Expect(method, queue);
+      const absl::Status status = Guarded([&] { return Begin(Handlers()[method], call); });
+      if (!status.ok()) call->Finish(wire::ToGrpc(status));
+    });
   }
 
   // Every call passes through here, so none is without a tenant.
-  grpc::Status Handle(const char* method, grpc::ServerContext& context,
-                      absl::FunctionRef<absl::Status(const Caller&)> body) {
+  absl::Status Begin(const Handler& handler, const std::shared_ptr<Call>& call) {
+    call->context().AddTrailingMetadata(wire::kVersionTrailer, QUANTD_VERSION);
+    // Clients connect by asking for the one, and must not take a quota for a missing server. And
+    // a writer must not lose its lease to its tenant's other calls.
+    const absl::string_view method = handler.method;
+    const bool is_limited = method != "GetServerInfo" && method != "RenewWriter";
+    const absl::StatusOr<Tenant> tenant = tokens_.Enter(Authorization(call->context()), is_limited);
+    Caller& caller = call->caller();
+    caller.tenant = tenant.value_or(Tenant{kStrangers});
+    caller.draining = draining_;
+    absl::Status status =
+        scheduler_->Start(caller, [this, &handler, call, entry = tenant.status()] {
+          const absl::Status escaped = Guarded([&] {
+            Run(handler, *call, entry);
+            return absl::OkStatus();
+          });
+          if (!escaped.ok()) call->context().TryCancel();
+        });
+    if (!status.ok() && tenant.ok()) tokens_.Leave(*tenant);
+    return status;
+  }
+
+  // `entry` says whether the caller was let in.
+  void Run(const Handler& handler, Call& call, const absl::Status& entry) {
     const absl::Time started = absl::Now();
-    resources_.metrics.BeginCall(method);
-    context.AddTrailingMetadata(wire::kVersionTrailer, QUANTD_VERSION);
-    Caller caller{.deadline = absl::FromChrono(context.deadline()),
-                  .cancelled = [&] { return context.IsCancelled(); },
-                  .draining = draining_};
+    const Caller& caller = call.caller();
+    const std::string peer = call.context().peer();  // A cancelled call has forgotten it.
+    resources_.metrics.BeginCall(handler.method);
+    const std::stop_callback on_drain(draining_, [&] { caller.signals->event.Set(); });
+    CallMessages messages(call, handler.method, handler.is_streaming(), message_memory_,
+                          resources_.metrics);
     absl::Status status = Guarded([&] {
       if (draining_.stop_requested())
         return absl::UnavailableError("the server is stopping; try again");
-      // Clients connect by asking for this, and must not take a quota for a missing server.
-      const bool limited = absl::string_view(method) != "GetServerInfo";
-      ASSIGN_OR_RETURN(caller.tenant, tokens_.Enter(Authorization(context), limited));
-      const absl::Cleanup leave = [&] { tokens_.Leave(caller.tenant); };
-      return body(caller);
+      RETURN_IF_ERROR(entry);
+      return handler.serve(resources_, caller, messages);
     });
-    // A broken stream looks like missing data.
-    if (!status.ok() && context.IsCancelled())
+    if (entry.ok()) tokens_.Leave(caller.tenant);
+    // To a handler, these look like missing data.
+    if (!messages.failure().ok()) status = messages.failure();
+    if (!status.ok() && call.WasCancelled())
       status = absl::CancelledError("the call was cancelled");
+
     const absl::Duration time = absl::Now() - started;
-    resources_.metrics.EndCall(method, status.code(), time);
-    log_.Write(LevelOf(status), "call",
-               {{"method", method},
-                {"peer", context.peer()},
-                {"tenant", caller.tenant.name},
-                {"code", absl::StatusCodeToString(status.code())},
-                {"ms", absl::ToInt64Milliseconds(time)},
-                {"message", status.message()}});
-    return wire::ToGrpc(status);
+    resources_.metrics.EndCall(handler.method, status.code(), time);
+    if (call.has_stalled())
+      log_.Write(LogLevel::kWarning, "stalled call cancelled", {{"peer", peer}});
+    if (!status.ok() || handler.method != absl::string_view("RenewWriter")) {
+      log_.Write(LevelOf(status), "call",
+                 {{"method", handler.method},
+                  {"peer", peer},
+                  {"tenant", entry.ok() ? caller.tenant.name : ""},
+                  {"code", absl::StatusCodeToString(status.code())},
+                  {"ms", absl::ToInt64Milliseconds(time)},
+                  {"message", status.message()}});
+    }
+    End(handler, call, messages, wire::ToGrpc(status));
   }
 
+  // A proxy may lose the status of a call that ends while its client may still send.
+  static void End(const Handler& handler, Call& call, CallMessages& messages,
+                  const grpc::Status& status) {
+    if (handler.is_streaming() && messages.is_proxy_safe()) {
+      if (!status.ok()) handler.announce(status, messages);
+      messages.DiscardRest();
+    } else if (!handler.is_streaming() && !messages.has_read()) {
+      messages.DiscardRest();
+    }
+    call.Finish(status);
+  }
+
+  const Patience patience_;
   Resources& resources_;
   Tokens& tokens_;
   const Log& log_;
   const std::stop_token draining_;
-  Watchdog watchdog_;
+  MessageMemory message_memory_;
+  std::deque<std::string> paths_;
+  std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues_;
+  std::vector<std::jthread> pollers_;
+  std::optional<Scheduler> scheduler_;
+  std::shared_mutex stopping_;
+  bool has_stopped_ = false;
 };
 
-}  // namespace
-
-std::unique_ptr<grpc::Service> NewService(Resources& resources, Tokens& tokens, const Log& log,
-                                          std::stop_token draining, absl::Duration stall_timeout) {
-  return std::make_unique<Service>(resources, tokens, log, std::move(draining), stall_timeout);
+Service::Service(const ServerOptions& options, Resources& resources, Tokens& tokens, const Log& log,
+                 std::stop_token draining, grpc::ServerBuilder& builder)
+    : impl_(std::make_unique<Impl>(options, resources, tokens, log, std::move(draining), builder)) {
 }
+
+Service::~Service() { Stop(); }
+
+void Service::Start() { impl_->Start(); }
+
+void Service::Stop() { impl_->Stop(); }
 
 }  // namespace quantd::server

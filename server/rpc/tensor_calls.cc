@@ -68,16 +68,16 @@ class InputOrder {
   int64_t received_ = 0;
 };
 
-template <class Request, class Response>
-absl::StatusOr<typename Request::Start> ReadStart(const Duplex<Request, Response>& stream) {
+template <class Request>
+absl::StatusOr<typename Request::Start> ReadStart(Messages& stream) {
   Request request;
-  if (stream.read(request) && request.has_start()) return std::move(*request.mutable_start());
+  if (stream.Read(request) && request.has_start()) return std::move(*request.mutable_start());
   return Invalid("the first message must be `start`; declare the tensors before sending them");
 }
 
 template <class Request, class Response>
-absl::Status ExchangeTensors(const Duplex<Request, Response>& stream, const Plan& plan,
-                             const Job& job, kernels::Stream& device, kernels::Stream& host) {
+absl::Status ExchangeTensors(Messages& stream, const Plan& plan, const Job& job,
+                             kernels::Stream& device, kernels::Stream& host) {
   InputOrder order(plan);
   Request request;
   const auto accept = [&] {
@@ -87,12 +87,12 @@ absl::Status ExchangeTensors(const Duplex<Request, Response>& stream, const Plan
   int64_t consumed = 0;
   Response credit;
   wire::ChunkReader inputs([&]() -> absl::StatusOr<Bytes> {
-    if (!stream.read(request)) return order.Ended();
+    if (!stream.ReadData(request)) return order.Ended();
     RETURN_IF_ERROR(accept());
     consumed += std::ssize(request.chunk().data());
-    if (stream.proxy_safe && consumed - credit.consumed().bytes() >= kCreditBytes) {
+    if (stream.is_proxy_safe() && consumed - credit.consumed().bytes() >= kCreditBytes) {
       credit.mutable_consumed()->set_bytes(consumed);
-      RETURN_IF_ERROR(Sent(stream.write(credit)));
+      RETURN_IF_ERROR(Sent(stream.Write(credit)));
     }
     return wire::AsBytes(request.chunk().data());
   });
@@ -103,14 +103,14 @@ absl::Status ExchangeTensors(const Duplex<Request, Response>& stream, const Plan
     for (absl::string_view rest = wire::AsText(data); !rest.empty();) {
       const absl::string_view piece = rest.substr(0, wire::kChunkBytes);
       chunk.mutable_data()->assign(piece.data(), piece.size());
-      RETURN_IF_ERROR(Sent(stream.write(response)));
+      RETURN_IF_ERROR(Sent(stream.Write(response)));
       rest.remove_prefix(piece.size());
     }
     return absl::OkStatus();
   };
   Exchange io{inputs, send, device, host};
   RETURN_IF_ERROR(job(io));
-  while (stream.read(request)) RETURN_IF_ERROR(accept());
+  while (stream.ReadData(request)) RETURN_IF_ERROR(accept());
   return absl::OkStatus();
 }
 
@@ -130,33 +130,33 @@ absl::Status CheckFits(const Resources& resources, const Plan& plan) {
 // Admits the call and, unless it is a dry run, runs its job. `admitted` is the
 // reply, if it has more than the plan's admission.
 template <class Request, class Response>
-absl::Status AdmitAndRun(Resources& resources, const Caller& caller,
-                         const Duplex<Request, Response>& stream, const Plan& plan, const Job& job,
-                         bool dry_run, Response admitted = {}) {
+absl::Status AdmitAndRun(Resources& resources, const Caller& caller, Messages& stream,
+                         const Plan& plan, const Job& job, bool dry_run, Response admitted = {}) {
   const v1::Admission& admission = plan.admitted().admission();
   if (!admitted.has_admitted()) *admitted.mutable_admitted()->mutable_admission() = admission;
   const std::string label =
       LayerLabel(plan.tensors()[admission.inputs().empty() ? 0 : admission.inputs(0)].layer());
   RETURN_IF_ERROR(Within(label, CheckReplySize(admitted)));
   RETURN_IF_ERROR(Within(label, CheckFits(resources, plan)));
-  if (dry_run) return Sent(stream.write(admitted));
+  if (dry_run) return Sent(stream.Write(admitted));
   ASSIGN_OR_RETURN(const auto reservation,
                    Within(label, resources.memory.Reserve(admission.reserved_bytes(), caller)));
   ASSIGN_OR_RETURN(auto of_device, Within(label, resources.backend.NewStream(plan.gpu_bytes())));
   ASSIGN_OR_RETURN(auto of_host, resources.backend.host().NewStream(plan.host_bytes()));
-  kernels::CancellableStream device(std::move(of_device), caller.cancelled);
-  kernels::CancellableStream host(std::move(of_host), caller.cancelled);
-  RETURN_IF_ERROR(Sent(stream.write(admitted)));
-  return ExchangeTensors(stream, plan, job, device, host);
+  const auto is_cancelled = [&caller] { return caller.is_cancelled(); };
+  kernels::CancellableStream device(std::move(of_device), is_cancelled);
+  kernels::CancellableStream host(std::move(of_host), is_cancelled);
+  RETURN_IF_ERROR(Sent(stream.Write(admitted)));
+  return ExchangeTensors<Request, Response>(stream, plan, job, device, host);
 }
 
 }  // namespace
 
-absl::Status Serve(Resources& resources, const Caller& caller,
-                   const Duplex<v1::QuantizeRequest, v1::QuantizeResponse>& stream) {
-  ASSIGN_OR_RETURN(const auto start, ReadStart(stream));
+absl::Status ServeQuantize(Resources& resources, const Caller& caller, Messages& stream) {
+  ASSIGN_OR_RETURN(const auto start, ReadStart<v1::QuantizeRequest>(stream));
   ASSIGN_OR_RETURN(Plan plan, Plan::Create(start.tensors()));
-  ASSIGN_OR_RETURN(Snapshot session, Snapshot::Take(resources.store, caller, start));
+  ASSIGN_OR_RETURN(Snapshot session,
+                   Snapshot::Take(resources.store, resources.writer_watch, caller, start));
   const Snapshot unread = session;
   ASSIGN_OR_RETURN(Job job,
                    PlanQuantize(start, resources.backend, plan, session, /*is_lean=*/false));
@@ -175,7 +175,8 @@ absl::Status Serve(Resources& resources, const Caller& caller,
   admitted.mutable_revisions()->Add(session.revisions().begin(), session.revisions().end());
   if (session.session()) *admitted.mutable_calibration() = session.calibration();
   RETURN_IF_ERROR(
-      AdmitAndRun(resources, caller, stream, plan, job, start.dry_run(), std::move(first)));
+      (AdmitAndRun<v1::QuantizeRequest, v1::QuantizeResponse>)(resources, caller, stream, plan, job,
+                                                               start.dry_run(), std::move(first)));
   if (start.dry_run()) return absl::OkStatus();
 
   v1::QuantizeResponse response;
@@ -185,31 +186,33 @@ absl::Status Serve(Resources& resources, const Caller& caller,
   if (session.session() && !start.defer_reports()) {
     RETURN_IF_ERROR(resources.store.PutReports(*session.session(), {layers.begin(), layers.end()}));
   }
-  return Sent(stream.write(response));
+  return Sent(stream.Write(response));
 }
 
-absl::Status Serve(Resources& resources, const Caller& caller,
-                   const Duplex<v1::DequantizeRequest, v1::DequantizeResponse>& stream) {
-  ASSIGN_OR_RETURN(const auto start, ReadStart(stream));
+absl::Status ServeDequantize(Resources& resources, const Caller& caller, Messages& stream) {
+  ASSIGN_OR_RETURN(const auto start, ReadStart<v1::DequantizeRequest>(stream));
   ASSIGN_OR_RETURN(Plan plan, Plan::Create(start.tensors()));
   ASSIGN_OR_RETURN(const Job job, PlanDequantize(start, resources.backend, plan));
   RETURN_IF_ERROR(plan.Seal());
-  RETURN_IF_ERROR(AdmitAndRun(resources, caller, stream, plan, job, start.dry_run()));
+  RETURN_IF_ERROR((AdmitAndRun<v1::DequantizeRequest, v1::DequantizeResponse>)(resources, caller,
+                                                                               stream, plan, job,
+                                                                               start.dry_run()));
   v1::DequantizeResponse response;
   response.mutable_result();
-  return Sent(start.dry_run() || stream.write(response));
+  return Sent(start.dry_run() || stream.Write(response));
 }
 
-absl::Status Serve(Resources& resources, const Caller& caller,
-                   const Duplex<v1::ClipWeightsRequest, v1::ClipWeightsResponse>& stream) {
-  ASSIGN_OR_RETURN(const auto start, ReadStart(stream));
+absl::Status ServeClipWeights(Resources& resources, const Caller& caller, Messages& stream) {
+  ASSIGN_OR_RETURN(const auto start, ReadStart<v1::ClipWeightsRequest>(stream));
   ASSIGN_OR_RETURN(Plan plan, Plan::Create(start.tensors()));
   v1::ClipWeightsResponse response;
   ASSIGN_OR_RETURN(const Job job,
                    PlanClip(start, plan, *response.mutable_result()->mutable_clipping()));
   RETURN_IF_ERROR(plan.Seal());
-  RETURN_IF_ERROR(AdmitAndRun(resources, caller, stream, plan, job, start.dry_run()));
-  return Sent(start.dry_run() || stream.write(response));
+  RETURN_IF_ERROR((AdmitAndRun<v1::ClipWeightsRequest, v1::ClipWeightsResponse>)(resources, caller,
+                                                                                 stream, plan, job,
+                                                                                 start.dry_run()));
+  return Sent(start.dry_run() || stream.Write(response));
 }
 
 }  // namespace quantd::server

@@ -5,6 +5,7 @@
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "kernels/statistics/observer.h"
+#include "proto/bounds.h"
 #include "proto/statistics.h"
 #include "proto/wire.h"
 #include "server/sessions/sessions.h"
@@ -12,14 +13,35 @@
 namespace quantd::server {
 namespace {
 
-// Room for a usual slab and the statistics of a usual model.
-constexpr int64_t kUsualIngestBytes = kStreamOverheadBytes + (int64_t{8} << 20);
+// What a page of bounds takes: in the store's hands, in the reply, and on its way.
+constexpr int64_t kBoundsPageBytes = int64_t{3} * wire::kMaxMessageBytes;
+// How long uncommitted batches may keep other calls from their memory.
+constexpr absl::Duration kHurriedCommit = absl::Milliseconds(250);
+constexpr absl::Duration kLongestTurn = absl::Seconds(5);
+constexpr absl::Duration kLongestLease = absl::Hours(24);
 // Small enough that sums over all of a session's writers cannot overflow.
 constexpr int64_t kMaxBatchNumber = int64_t{1} << 40;
 constexpr size_t kMaxRejectionBytes = 1000;
 constexpr int64_t kGramPieceBytes = int64_t{16} << 20;  // With the database's copies.
 // What a layer or a rejection takes besides its arrays.
 constexpr int64_t kRecordBytes = 2 * wire::kMaxNameBytes;
+
+// What the store holds while it merges an entry. A Gram matrix goes there in small pieces.
+int64_t CommitBytes(const StatisticsSpec& spec) {
+  return spec.gram ? std::min(3 * spec.bytes(), kGramPieceBytes) : 3 * spec.bytes();
+}
+
+// Of the bytes that its ranges would have taken whole.
+double ShareSent(const Delta& delta) {
+  int64_t whole = 1;
+  for (const auto& [name, part] : delta.parts) whole += part.statistics.spec.width;
+  int64_t sent = whole;
+  for (const Delta::Widening& each : delta.widenings) {
+    whole += each.entry.spec.width;
+    sent += std::ssize(each.points) / wire::kPointBytes;
+  }
+  return static_cast<double>(sent) / static_cast<double>(whole);
+}
 
 }  // namespace
 
@@ -30,10 +52,12 @@ struct Ingest::Part {
   Registration entry;
   std::optional<kernels::Observer> observer;  // For raw parts.
   int64_t data_bytes = 0;
+  int64_t held_bytes = 0;  // Once it has been read.
   int64_t number = 0;
   int64_t batches = 0;
 
   std::optional<Statistics> statistics;  // Unset if it has no rows.
+  std::optional<std::string> points;     // In their place.
   absl::Status rejected;
 };
 
@@ -64,6 +88,15 @@ absl::StatusOr<Ingest::Part> Ingest::Part::Check(const v1::Batch& batch,
   } else {
     return Invalid("%s: the part has no content; set `raw` or `reduced`", label);
   }
+  part.held_bytes = part.entry.spec.bytes();
+  if (!given.has_points()) return part;
+  const int64_t count = given.points().count();
+  if (given.has_raw() || !wire::CanHaveBounds(part.entry.spec) || count < 0 ||
+      count > 2 * part.entry.spec.width || given.reduced().row_counts().empty()) {
+    return Invalid("%s: these statistics cannot be sent as %d points; send them whole", label,
+                   count);
+  }
+  part.held_bytes = part.data_bytes = count * wire::kPointBytes;
   return part;
 }
 
@@ -71,27 +104,56 @@ absl::StatusOr<std::unique_ptr<Ingest>> Ingest::Open(Resources& resources, const
                                                      const v1::ObserveRequest::Open& open) {
   ASSIGN_OR_RETURN(SessionKey key, CheckedSession(caller, open.session()));
   RETURN_IF_ERROR(wire::CheckName("writer", open.writer()));
-  if (!open.instance().empty()) RETURN_IF_ERROR(wire::CheckName("instance", open.instance()));
+  for (const auto& [what, name] :
+       {std::pair{"instance", &open.instance()}, {"host", &open.host()}, {"rank", &open.rank()}}) {
+    if (!name->empty()) RETURN_IF_ERROR(wire::CheckName(what, *name));
+  }
+  const Lease lease{open.host(), open.rank(), wire::FromProto(open.lease())};
+  if (lease.duration < absl::ZeroDuration() || lease.duration > kLongestLease) {
+    return Invalid("the lease is %s; give up to %s, or none", absl::FormatDuration(lease.duration),
+                   absl::FormatDuration(kLongestLease));
+  }
   ASSIGN_OR_RETURN(const v1::Session session, resources.store.GetSession(key));
   key.incarnation = session.incarnation();
-  ASSIGN_OR_RETURN(auto memory, Within("writer " + Quote(open.writer()),
-                                       resources.memory.Reserve(kUsualIngestBytes, caller)));
-  // A caller that has given up may be writing elsewhere by now, and must not be displaced.
-  RETURN_IF_ERROR(caller.CheckWaiting());
-  ASSIGN_OR_RETURN(v1::WriterStatus status,
-                   resources.store.OpenWriter(key, open.writer(), open.instance(), open.resume()));
-  return std::unique_ptr<Ingest>(new Ingest(resources, std::move(key), session.options().ragged(),
-                                            std::move(memory), std::move(status)));
+  ASSIGN_OR_RETURN(
+      v1::WriterStatus status,
+      resources.store.OpenWriter(key, open.writer(), open.instance(), open.resume(), lease));
+  return std::unique_ptr<Ingest>(
+      new Ingest(resources, caller, std::move(key), session.options().ragged(), std::move(status)));
 }
 
-Ingest::Ingest(Resources& resources, SessionKey session, bool ragged,
-               MemoryBudget::Reservation memory, v1::WriterStatus status)
+Ingest::Ingest(Resources& resources, const Caller& caller, SessionKey session, bool ragged,
+               v1::WriterStatus status)
     : resources_(resources),
+      caller_(caller),
       session_(std::move(session)),
       ragged_(ragged),
-      memory_(std::move(memory)),
       status_(std::move(status)),
       delta_{.last = status_.committed()} {}
+
+absl::Status Ingest::SendBounds(const v1::ObserveRequest::AskBounds& request,
+                                absl::FunctionRef<absl::Status(const v1::ObserveResponse&)> send) {
+  RETURN_IF_ERROR(wire::CheckCount("keys", request.keys_size()));
+  std::vector<v1::EntryKey> keys;
+  for (const v1::EntryKey& key : request.keys()) {
+    ASSIGN_OR_RETURN(keys.emplace_back(), wire::CheckedKey(key));
+  }
+  RETURN_IF_ERROR(Commit(/*finish=*/false));  // So that it waits with nothing.
+  if (turns_ == nullptr) turns_ = resources_.bounds_desk.TurnsOf(session_);
+  ASSIGN_OR_RETURN(turn_, turns_->Take(caller_));
+  ASSIGN_OR_RETURN(const auto room,
+                   Reserve(std::min(kBoundsPageBytes, resources_.memory.capacity())));
+  for (std::span<const v1::EntryKey> rest = keys; !rest.empty();) {
+    const auto page = rest.first(std::min<size_t>(rest.size(), wire::kBoundsPerMessage));
+    rest = rest.subspan(page.size());
+    ASSIGN_OR_RETURN(
+        const auto response,
+        resources_.bounds_desk.Read(resources_.store, session_, page, turns_->outdated_until()));
+    RETURN_IF_ERROR(send(*response));
+  }
+  holds_since_ = absl::Now();
+  return absl::OkStatus();
+}
 
 absl::Status Ingest::Add(const v1::Batch& batch, const NextData& next) {
   RETURN_IF_ERROR(CheckNumbers(batch));
@@ -99,16 +161,29 @@ absl::Status Ingest::Add(const v1::Batch& batch, const NextData& next) {
   for (const v1::Batch::Part& given : batch.parts()) {
     ASSIGN_OR_RETURN(parts.emplace_back(), Part::Check(batch, given));
   }
-  RETURN_IF_ERROR(MakeRoom(batch, parts));
+  RETURN_IF_ERROR(CheckQuota(parts));
+  ASSIGN_OR_RETURN(Budget::Reservation room, MakeRoom(batch, parts));
   RETURN_IF_ERROR(Reduce(parts, next));
-  const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(Register(parts));
-  Merge(batch, parts);
+  room.ShrinkTo(Merge(batch, parts));
+  delta_memory_.Absorb(std::move(room));
+  holds_since_ = std::min(holds_since_, absl::Now());
+  return absl::OkStatus();
+}
+
+// The store checks the total. This keeps what could never be stored from taking memory first.
+absl::Status Ingest::CheckQuota(const std::vector<Part>& parts) const {
+  const std::optional<int64_t>& quota = session_.tenant.max_statistics_bytes;
+  for (const Part& part : parts) {
+    const int64_t bytes = wire::StatisticsDataSize(part.entry.spec);
+    if (!quota || bytes <= *quota) continue;
+    return Within(wire::KeyLabel(part.entry.key),
+                  OverQuota(session_.tenant, "bytes of statistics", bytes, *quota));
+  }
   return absl::OkStatus();
 }
 
 absl::Status Ingest::CheckNumbers(const v1::Batch& batch) const {
-  const std::lock_guard lock(mutex_);
   const std::string writer = Quote(status_.name());
   if (status_.state() == v1::WriterStatus::STATE_FINISHED) {
     return Unready("writer %s finished after batch %d; send more under another name", writer,
@@ -145,7 +220,8 @@ absl::Status Ingest::CheckNumbers(const v1::Batch& batch) const {
   return absl::OkStatus();
 }
 
-absl::Status Ingest::MakeRoom(const v1::Batch& batch, const std::vector<Part>& parts) {
+absl::StatusOr<Budget::Reservation> Ingest::MakeRoom(const v1::Batch& batch,
+                                                     const std::vector<Part>& parts) {
   // Every part is held until the last has arrived, and again in the delta. The
   // one at hand is also on the device, and in the store's hands at a commit.
   int64_t held =
@@ -153,23 +229,27 @@ absl::Status Ingest::MakeRoom(const v1::Batch& batch, const std::vector<Part>& p
   int64_t working = 0;
   const Part* largest = nullptr;
   for (const Part& part : parts) {
-    const int64_t bytes = part.entry.spec.bytes();
-    held += 2 * bytes + kRecordBytes;
-    // A Gram matrix stays on the host, and goes to the store in small pieces.
+    held += 2 * part.held_bytes + kRecordBytes;
     const int64_t slab = part.observer ? part.observer->slab_bytes() : 0;
-    const int64_t need =
-        part.entry.spec.gram ? 4 * slab + std::min(3 * bytes, kGramPieceBytes) : 3 * bytes + slab;
+    const int64_t need = CommitBytes(part.entry.spec) + (part.entry.spec.gram ? 4 : 1) * slab;
     if (need > working) largest = &part;
     working = std::max(working, need);
   }
-  const auto resize = [&] {
-    const std::lock_guard lock(mutex_);
-    return memory_.Resize(
-        std::max(kUsualIngestBytes, kStreamOverheadBytes + delta_bytes_ + held + working));
-  };
-  if (resize().ok()) return absl::OkStatus();
-  RETURN_IF_ERROR(Commit(/*finish=*/false));
-  return Within(largest != nullptr ? wire::KeyLabel(largest->entry.key) : "the batch", resize());
+  return Within(largest != nullptr ? wire::KeyLabel(largest->entry.key) : "the batch",
+                Reserve(wire::kStreamOverheadBytes + held + working));
+}
+
+// Calls that each waited while they held memory could all wait for ever.
+absl::StatusOr<Budget::Reservation> Ingest::Reserve(int64_t bytes) {
+  Budget& memory = resources_.memory;
+  if (delta_memory_.amount() > 0) {
+    if (delta_memory_.amount() + bytes <= memory.capacity()) {
+      auto room = memory.Reserve(bytes, caller_.Finishing(), holds_since_ + kHurriedCommit);
+      if (room.ok()) return room;
+    }
+    RETURN_IF_ERROR(Commit(/*finish=*/false));
+  }
+  return memory.Reserve(bytes, caller_);
 }
 
 absl::Status Ingest::Reduce(std::vector<Part>& parts, const NextData& next) {
@@ -192,7 +272,12 @@ absl::Status Ingest::Reduce(std::vector<Part>& parts, const NextData& next) {
   });
   for (Part& part : parts) {
     current = &part;
-    if (!part.observer) {
+    if (part.given->has_points()) {
+      std::string& points = part.points.emplace(part.data_bytes, '\0');
+      RETURN_IF_ERROR(reader.Fill(wire::AsMutableBytes(points)));
+      RETURN_IF_ERROR(
+          Within(wire::KeyLabel(part.entry.key), wire::CheckPoints(points, part.entry.spec.width)));
+    } else if (!part.observer) {
       ASSIGN_OR_RETURN(part.statistics, wire::ReadStatistics(part.given->reduced(), reader));
     } else if (!part.observer->empty()) {
       ASSIGN_OR_RETURN(
@@ -229,13 +314,14 @@ absl::Status Ingest::Register(std::vector<Part>& parts) {
   return absl::OkStatus();
 }
 
-void Ingest::Merge(const v1::Batch& batch, std::vector<Part>& parts) {
+int64_t Ingest::Merge(const v1::Batch& batch, std::vector<Part>& parts) {
+  int64_t added = 0;
   const auto reject = [&](v1::Rejection rejection) {
     rejection.DiscardUnknownFields();
     rejection.set_layer(Abridge(rejection.layer(), wire::kMaxNameBytes));
     rejection.set_message(Printable(Abridge(rejection.message(), kMaxRejectionBytes)));
     delta_.rejections.push_back(std::move(rejection));
-    delta_bytes_ += kRecordBytes;
+    added += kRecordBytes;
   };
   for (const v1::Rejection& rejection : batch.rejections()) reject(rejection);
   for (Part& part : parts) {
@@ -244,51 +330,68 @@ void Ingest::Merge(const v1::Batch& batch, std::vector<Part>& parts) {
       reject(wire::MakeRejection(entry.key, part.number, part.batches, part.rejected));
       continue;
     }
+    if (part.points) {
+      added +=
+          part.held_bytes + kRecordBytes + 3 * static_cast<int64_t>(part.given->ByteSizeLong());
+      delta_.widenings.push_back(
+          {entry, part.given->reduced(), part.given->points().revision(), *std::move(part.points)});
+    }
     if (!part.statistics) continue;
     const auto [place, is_new] = delta_.parts.try_emplace({entry.key.role(), entry.key.layer()});
     Delta::Part& kept = place->second;
-    if (is_new) {
-      kept = {entry.key, {}, Statistics::Empty(entry.spec)};
-      delta_bytes_ += entry.spec.bytes() + kRecordBytes;
-    }
     kept.aliases = entry.aliases;
-    delta_bytes_ -= kept.statistics.spec.bytes();
-    kept.statistics.Merge(*part.statistics);
-    delta_bytes_ += kept.statistics.spec.bytes();
+    holds_gram_ |= entry.spec.gram;
+    if (is_new) {
+      kept.key = entry.key;
+      kept.statistics = *std::move(part.statistics);
+      added += kRecordBytes + entry.spec.bytes();
+    } else {
+      added -= kept.statistics.spec.bytes();
+      kept.statistics.Merge(*part.statistics);
+      added += kept.statistics.spec.bytes();
+    }
+  }
+  for (const Part& part : parts) {
+    const int64_t copies = CommitBytes(part.entry.spec);
+    added += std::max<int64_t>(0, copies - commit_bytes_);
+    commit_bytes_ = std::max(commit_bytes_, copies);
   }
   delta_.last = batch.last();
+  return added;
 }
 
 absl::Status Ingest::Commit(bool finish) {
-  const std::lock_guard lock(mutex_);
-  if (delta_.last == status_.committed() && !finish) return absl::OkStatus();
-  delta_.finish = finish;
-  const absl::Time started = absl::Now();
-  ASSIGN_OR_RETURN(status_, resources_.store.Commit(session_, status_, delta_));
-  resources_.metrics.CountCommit(absl::Now() - started);
+  if (delta_.last != status_.committed() || finish) {
+    delta_.finish = finish;
+    const absl::Time started = absl::Now();
+    const Company company = turn_.amount() > 0 ? turns_->company() : Company();
+    ASSIGN_OR_RETURN(status_, resources_.store.Commit(session_, status_, delta_, company));
+    resources_.metrics.CountCommit(absl::Now() - started);
+    if (turn_.amount() > 0) turns_->Count(ShareSent(delta_));
+    if (finish) resources_.writer_watch.Notify(session_);
+  }
   delta_ = {.last = status_.committed()};
-  delta_bytes_ = 0;
+  delta_memory_ = {};
+  turn_ = {};
+  holds_since_ = absl::InfiniteFuture();
+  holds_gram_ = false;
+  commit_bytes_ = 0;
   return absl::OkStatus();
 }
 
-bool Ingest::HoldsGram() const {
-  const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(delta_.parts,
-                             [](const auto& part) { return part.second.statistics.spec.gram; });
+absl::Time Ingest::CommitDue() const {
+  const absl::Duration interval = resources_.commit_interval;
+  if (turn_.amount() > 0) return holds_since_ + std::min(interval, kLongestTurn);
+  if (caller_.keeps_others_waiting()) return holds_since_ + std::min(interval, kHurriedCommit);
+  return holds_gram_ ? absl::InfiniteFuture() : holds_since_ + interval;
 }
 
 void Ingest::Discard() {
-  const std::lock_guard lock(mutex_);
   std::vector<v1::EntryKey> keys;
   keys.reserve(delta_.parts.size());
   for (const auto& [name, part] : delta_.parts) keys.push_back(part.key);
   if (!keys.empty()) resources_.store.Unregister(session_, keys).IgnoreError();
   delta_ = {.last = status_.committed()};
-}
-
-v1::WriterStatus Ingest::status() const {
-  const std::lock_guard lock(mutex_);
-  return status_;
 }
 
 }  // namespace quantd::server

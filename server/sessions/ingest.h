@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "quantd/v1/observe.pb.h"
@@ -10,16 +9,20 @@
 
 namespace quantd::server {
 
-// One stream of a writer: gathers its batches in memory, and commits them. One
-// thread may add batches while another commits.
+// One stream of a writer: gathers its batches in memory, and commits them. It holds memory only
+// for the batch at hand, and for those that it has yet to commit.
 class Ingest {
  public:
-  // Returns the bytes of the next `data` message.
+  // Returns the bytes of the next `data` message. It may commit meanwhile.
   using NextData = std::function<absl::StatusOr<Bytes>()>;
 
-  // Reserves memory, then takes the writer over from any earlier stream.
+  // Takes the writer over from any earlier stream.
   static absl::StatusOr<std::unique_ptr<Ingest>> Open(Resources& resources, const Caller& caller,
                                                       const v1::ObserveRequest::Open& open);
+
+  // Waits for the writer's turn, and passes pages of bounds to `send`.
+  absl::Status SendBounds(const v1::ObserveRequest::AskBounds& request,
+                          absl::FunctionRef<absl::Status(const v1::ObserveResponse&)> send);
 
   // Reads the batch's bytes from `next`, which gives OutOfRange if something
   // else comes instead. On an error nothing of the batch is kept.
@@ -28,36 +31,45 @@ class Ingest {
   // Stores what was added, if anything, and finishes the writer if asked.
   absl::Status Commit(bool finish);
 
-  // Whether a commit would have to write a Gram matrix.
-  bool HoldsGram() const;
+  // When to commit, unasked. Sooner if others wait for what it holds, and otherwise never while
+  // that would write a Gram matrix.
+  absl::Time CommitDue() const;
 
   // Drops what was added, and frees the layers that only it gave a shape.
   void Discard();
 
   // As of the last commit.
-  v1::WriterStatus status() const;
+  const v1::WriterStatus& status() const { return status_; }
 
  private:
   struct Part;
 
-  Ingest(Resources& resources, SessionKey session, bool ragged, MemoryBudget::Reservation memory,
+  Ingest(Resources& resources, const Caller& caller, SessionKey session, bool ragged,
          v1::WriterStatus status);
 
   absl::Status CheckNumbers(const v1::Batch& batch) const;
-  absl::Status MakeRoom(const v1::Batch& batch, const std::vector<Part>& parts);
+  absl::Status CheckQuota(const std::vector<Part>& parts) const;
+  absl::StatusOr<Budget::Reservation> MakeRoom(const v1::Batch& batch,
+                                               const std::vector<Part>& parts);
+  absl::StatusOr<Budget::Reservation> Reserve(int64_t bytes);
   absl::Status Reduce(std::vector<Part>& parts, const NextData& next);
   absl::Status Register(std::vector<Part>& parts);
-  void Merge(const v1::Batch& batch, std::vector<Part>& parts);
+  // Returns how many bytes the delta has grown by.
+  int64_t Merge(const v1::Batch& batch, std::vector<Part>& parts);
 
   Resources& resources_;
+  const Caller& caller_;
   const SessionKey session_;
   const bool ragged_;
-  MemoryBudget::Reservation memory_;
-
-  mutable std::mutex mutex_;  // Guards the rest.
   v1::WriterStatus status_;
+
   Delta delta_;
-  int64_t delta_bytes_ = 0;
+  Budget::Reservation delta_memory_;
+  absl::Time holds_since_ = absl::InfiniteFuture();  // Of the delta, or of a turn.
+  int64_t commit_bytes_ = 0;  // Of that memory: for the store, while it merges the largest entry.
+  bool holds_gram_ = false;
+  std::shared_ptr<BoundsTurns> turns_;
+  Budget::Reservation turn_;
 };
 
 }  // namespace quantd::server

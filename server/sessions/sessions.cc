@@ -55,6 +55,8 @@ absl::Status List(Store& store,
 
 absl::StatusOr<SessionKey> CheckedSession(const Caller& caller, const v1::SessionRef& session) {
   RETURN_IF_ERROR(wire::CheckName("session", session.name()));
+  if (!session.incarnation().empty())
+    RETURN_IF_ERROR(wire::CheckName("incarnation", session.incarnation()));
   return SessionKey{caller.tenant, session.name(), session.incarnation()};
 }
 
@@ -101,6 +103,14 @@ absl::Status Answer(Resources& resources, const Caller& caller,
 }
 
 absl::Status Answer(Resources& resources, const Caller& caller,
+                    const v1::RenewWriterRequest& request, v1::RenewWriterResponse& /*response*/) {
+  ASSIGN_OR_RETURN(const SessionKey key, CheckedSession(caller, request.session()));
+  RETURN_IF_ERROR(wire::CheckName("writer", request.writer()));
+  if (!request.instance().empty()) RETURN_IF_ERROR(wire::CheckName("instance", request.instance()));
+  return resources.store.RenewWriter(key, request.writer(), request.instance());
+}
+
+absl::Status Answer(Resources& resources, const Caller& caller,
                     const v1::ListWritersRequest& request, v1::ListWritersResponse& response) {
   return List(resources.store, &Store::ListWriters, caller, request, response.mutable_writers(),
               response);
@@ -112,6 +122,7 @@ absl::Status Answer(Resources& resources, const Caller& caller,
   RETURN_IF_ERROR(wire::CheckName("writer", request.writer()));
   ASSIGN_OR_RETURN(*response.mutable_writer(),
                    resources.store.AbandonWriter(key, request.writer()));
+  resources.writer_watch.Notify(key);
   return absl::OkStatus();
 }
 
@@ -206,7 +217,7 @@ absl::Status SendStatistics(
     ASSIGN_OR_RETURN(
         const auto reservation,
         Within(wire::KeyLabel(key),
-               resources.memory.Reserve(kStreamOverheadBytes + 2 * spec.bytes(), caller)));
+               resources.memory.Reserve(wire::kStreamOverheadBytes + 2 * spec.bytes(), caller)));
     ASSIGN_OR_RETURN(stored, resources.store.ReadEntry(session, key, /*with_data=*/true));
     if (!stored) return NoSuchEntry(session, key);
     v1::GetStatisticsResponse response;

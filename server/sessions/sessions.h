@@ -19,6 +19,8 @@ absl::Status Answer(Resources&, const Caller&, const v1::ListSessionsRequest&,
                     v1::ListSessionsResponse&);
 absl::Status Answer(Resources&, const Caller&, const v1::DeleteSessionRequest&,
                     v1::DeleteSessionResponse&);
+absl::Status Answer(Resources&, const Caller&, const v1::RenewWriterRequest&,
+                    v1::RenewWriterResponse&);
 absl::Status Answer(Resources&, const Caller&, const v1::ListWritersRequest&,
                     v1::ListWritersResponse&);
 absl::Status Answer(Resources&, const Caller&, const v1::AbandonWriterRequest&,

@@ -15,46 +15,49 @@ namespace {
 
 constexpr absl::Duration kDefaultWriterWait = absl::Seconds(30);
 
-std::string NameList(const std::vector<std::string>& names, int64_t count) {
-  const auto quote = [](std::string* out, const std::string& name) { *out += Quote(name); };
-  return absl::StrCat(absl::StrJoin(names, ", ", quote), count > std::ssize(names) ? ", ..." : "");
+void Describe(std::string* out, const v1::WriterStatus& writer) {
+  *out += Quote(writer.name());
+  if (writer.state() != v1::WriterStatus::STATE_OPEN || writer.host().empty()) return;
+  const absl::Time active = absl::FromUnixSeconds(writer.active_time().seconds());
+  absl::StrAppend(out, " on ", Quote(writer.host()));
+  if (writer.lapsed())
+    absl::StrAppend(
+        out, absl::FormatTime(", silent since %Y-%m-%d %H:%M:%S UTC", active, absl::UTCTimeZone()));
 }
 
-// What is still to come; empty once the session is complete.
-std::vector<std::string> Outstanding(const WriterCensus& census) {
-  std::vector<std::string> outstanding;
-  if (census.open > 0) {
-    outstanding.push_back(absl::StrCat("unfinished writers (", census.open,
-                                       "): ", NameList(census.open_names, census.open)));
-  }
+// Adds a line, unless there are none.
+void List(const char* what, const WriterCensus::Group& group, std::vector<std::string>& lines) {
+  if (group.count == 0) return;
+  lines.push_back(absl::StrCat(what, " (", group.count,
+                               "): ", absl::StrJoin(group.first, ", ", Describe),
+                               group.count > std::ssize(group.first) ? ", ..." : ""));
+}
+
+// What is still to come, and what will not.
+std::vector<std::string> Missing(const WriterCensus& census) {
+  std::vector<std::string> lines;
+  List("unfinished writers", census.open, lines);
   if (census.writers < census.expected) {
-    outstanding.push_back(absl::StrCat("only ", census.writers, " of ", census.expected,
-                                       " expected writers have started"));
+    lines.push_back(absl::StrCat("only ", census.writers, " of ", census.expected,
+                                 " expected writers have started"));
   }
-  return outstanding;
+  List("writers that died unfinished", census.lost, lines);
+  return lines;
 }
 
-absl::StatusOr<WriterCensus> AwaitWriters(Store& store, const SessionKey& key, const Caller& caller,
+absl::StatusOr<WriterCensus> AwaitWriters(Store& store, WriterWatch& watch, const SessionKey& key,
+                                          const Caller& caller,
                                           const v1::QuantizeRequest::Start& start) {
-  const absl::Time now = absl::Now();
-  // Stop short of the deadline, so that the answer still reaches the caller.
-  const absl::Duration margin = std::min((caller.deadline - now) / 4, absl::Seconds(1));
-  const absl::Time give_up = std::min(
-      caller.deadline - margin,
-      now + (start.has_writer_wait() ? wire::FromProto(start.writer_wait()) : kDefaultWriterWait));
-  for (;;) {
-    ASSIGN_OR_RETURN(WriterCensus census, store.CountWriters(key));
-    const std::vector<std::string> outstanding = Outstanding(census);
-    if (outstanding.empty() || start.allow_partial()) return census;
-    if (absl::Now() >= give_up) {
-      return Unready(
-          "session %s is incomplete: %s; let them finish, abandon them (quantctl sessions "
-          "abandon), or allow partial state (--allow-partial)",
-          Quote(key.name), absl::StrJoin(outstanding, "; "));
-    }
-    RETURN_IF_ERROR(caller.CheckWaiting());
-    absl::SleepFor(std::min(kPollInterval, give_up - absl::Now()));
-  }
+  if (start.allow_partial()) return store.CountWriters(key);
+  const absl::Duration patience =
+      start.has_writer_wait() ? wire::FromProto(start.writer_wait()) : kDefaultWriterWait;
+  ASSIGN_OR_RETURN(WriterCensus census, watch.Await(store, key, caller, patience));
+  if (census.is_complete()) return census;
+  // The way out must not be cut off with the end of a long list.
+  return Unready(
+      "session %s is incomplete: %s; let them finish, abandon them (quantctl sessions "
+      "abandon), or allow partial state (--allow-partial)",
+      Quote(key.name), Abridge(absl::StrJoin(Missing(census), "; "), 1500));
 }
 
 absl::Status Changed(const v1::EntryKey& key) {
@@ -84,10 +87,13 @@ v1::Calibration DescribeCalibration(const WriterCensus& census) {
   v1::Calibration calibration;
   calibration.set_writers(census.writers);
   calibration.set_rejected_batches(census.rejected_batches);
-  for (const std::string& line : Outstanding(census)) calibration.add_warnings(line);
-  if (census.abandoned > 0) {
-    calibration.add_warnings(absl::StrCat("abandoned writers (", census.abandoned, "): ",
-                                          NameList(census.abandoned_names, census.abandoned)));
+  std::vector<std::string> lines = Missing(census);
+  List("abandoned writers", census.abandoned, lines);
+  calibration.mutable_warnings()->Add(lines.begin(), lines.end());
+  if (census.repeated > 0) {
+    calibration.add_warnings(absl::StrCat("ranks that had finished, and started again (",
+                                          census.repeated,
+                                          "): their batches count each time that they were sent"));
   }
   if (!census.rejections.empty()) {
     calibration.add_warnings(absl::StrCat("rejected batches (", census.rejected_batches,
@@ -96,14 +102,14 @@ v1::Calibration DescribeCalibration(const WriterCensus& census) {
   return calibration;
 }
 
-absl::StatusOr<Snapshot> Snapshot::Take(Store& store, const Caller& caller,
+absl::StatusOr<Snapshot> Snapshot::Take(Store& store, WriterWatch& watch, const Caller& caller,
                                         const v1::QuantizeRequest::Start& start) {
   Snapshot snapshot(store);
   if (!start.has_session()) return snapshot;
   ASSIGN_OR_RETURN(SessionKey key, CheckedSession(caller, start.session()));
   ASSIGN_OR_RETURN(const v1::Session session, store.GetSession(key));
   key.incarnation = session.incarnation();
-  ASSIGN_OR_RETURN(const WriterCensus census, AwaitWriters(store, key, caller, start));
+  ASSIGN_OR_RETURN(const WriterCensus census, AwaitWriters(store, watch, key, caller, start));
   snapshot.session_ = std::move(key);
   snapshot.ragged_ = session.options().ragged();
   snapshot.calibration_ = DescribeCalibration(census);

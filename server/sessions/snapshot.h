@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "quantd/v1/quantize.pb.h"
-#include "server/caller.h"
+#include "server/sessions/writer_watch.h"
 #include "server/store/store.h"
 
 namespace quantd::server {
@@ -17,7 +17,7 @@ v1::Calibration DescribeCalibration(const WriterCensus& census);
 class Snapshot {
  public:
   // Waits for the session's writers as `start` asks.
-  static absl::StatusOr<Snapshot> Take(Store& store, const Caller& caller,
+  static absl::StatusOr<Snapshot> Take(Store& store, WriterWatch& watch, const Caller& caller,
                                        const v1::QuantizeRequest::Start& start);
 
   const std::optional<SessionKey>& session() const { return session_; }

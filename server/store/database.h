@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <initializer_list>
 #include <memory>
 #include <string>
 #include <variant>
@@ -13,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/clock.h"
+#include "absl/types/span.h"
 
 namespace quantd::server {
 
@@ -46,9 +46,9 @@ class Transaction {
   // Runs one statement, whose parameters are $1, $2 and so on. Users' text goes
   // only in parameters.
   virtual absl::StatusOr<std::vector<Row>> Query(absl::string_view sql,
-                                                 std::initializer_list<Parameter> parameters) = 0;
+                                                 absl::Span<const Parameter> parameters) = 0;
 
-  absl::Status Execute(absl::string_view sql, std::initializer_list<Parameter> parameters = {}) {
+  absl::Status Execute(absl::string_view sql, absl::Span<const Parameter> parameters = {}) {
     return Query(sql, parameters).status();
   }
 
@@ -62,15 +62,22 @@ class Transaction {
 
 enum class Access : uint8_t { kRead, kWrite };
 
-// Thread-safe.
+// Thread-safe. Tenants take turns, and a wait ends once `Caller::Current()` has gone.
 class Database {
  public:
   virtual ~Database() = default;
 
   virtual const char* Kind() const = 0;
 
-  // Not OK while the database does not answer. For one thread at a time.
-  virtual absl::Status Check() { return absl::OkStatus(); }
+  // Why it may lose data, if it is somewhere that it should not be.
+  virtual std::string Warning() const { return ""; }
+
+  // Commits the `statements`. Not OK unless others could commit now, but a long queue is no fault.
+  // For one thread at a time.
+  virtual absl::Status Check(absl::Span<const char* const> statements) = 0;
+
+  // Gives the space of deleted rows back to the disk, if the database does not by itself.
+  virtual absl::Status Shrink() { return absl::OkStatus(); }
 
   // Runs `body` in a transaction, which commits if it returns OK, and may run it
   // again after a conflict. A reader sees one state. A writer may see others'

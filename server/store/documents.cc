@@ -1,6 +1,4 @@
 // The store's units and reports: messages kept whole, under a name.
-#include <random>
-
 #include "absl/strings/str_cat.h"
 #include "server/store/tables.h"
 
@@ -48,7 +46,7 @@ absl::Status Store::SetUnits(const SessionKey& key, const std::vector<v1::Unit>&
     for (const v1::Unit& unit : units) {
       RETURN_IF_ERROR(PutDocument(scope, "units", unit.consumers(0).layer(), unit));
     }
-    return scope.CheckRows("units", "units", wire::kMaxLayers);
+    return scope.CheckRows("units", "units", std::ssize(units), wire::kMaxLayers);
   });
 }
 
@@ -61,10 +59,7 @@ absl::Status Store::PutReports(const SessionKey& key, const std::vector<v1::Laye
     for (const v1::LayerReport& report : reports) {
       RETURN_IF_ERROR(PutDocument(scope, "reports", report.name(), report));
     }
-    // Counting them on every call would make a model's run quadratic.
-    constexpr size_t kReportsPerCount = 1024;
-    if (std::random_device()() % kReportsPerCount >= reports.size()) return absl::OkStatus();
-    return scope.CheckRows("reports", "quantized layers", wire::kMaxLayers);
+    return scope.CheckRows("reports", "quantized layers", std::ssize(reports), wire::kMaxLayers);
   });
 }
 

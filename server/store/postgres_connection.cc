@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
+#include "server/scheduling/caller.h"
 
 namespace quantd::server {
 namespace {
@@ -20,17 +21,6 @@ constexpr Oid kByteaType = 17;
 constexpr Oid kBigintType = 20;
 constexpr Oid kTextType = 25;
 constexpr absl::Duration kPatience = absl::Seconds(5);
-
-// A replica that is paused or cut off must not keep its locks, nor its places
-// in the queues for them. An acknowledged commit must survive a crash.
-std::string SessionSettings() {
-  return absl::StrCat(
-      "SET idle_in_transaction_session_timeout = '10s'; SET tcp_user_timeout = '30s'; "
-      "SET lock_timeout = '4s'; SET statement_timeout = ",
-      absl::ToInt64Milliseconds(PostgresConnection::kStatementTimeout),
-      "; SELECT set_config('synchronous_commit', 'on', false) "
-      "WHERE current_setting('synchronous_commit') = 'off'");
-}
 
 std::string FirstLine(const char* message) {
   const absl::string_view text = message != nullptr ? message : "";
@@ -89,6 +79,7 @@ absl::StatusOr<std::unique_ptr<PostgresConnection>> PostgresConnection::Open(
                                                          {"keepalives_count", "3"},
                                                          {"tcp_user_timeout", "30000"},
                                                          {"fallback_application_name", "quantd"},
+                                                         {"target_session_attrs", "read-write"},
                                                          {"dbname", url.c_str()},
                                                          {"client_encoding", "UTF8"},
                                                          {nullptr, nullptr}};
@@ -103,7 +94,6 @@ absl::StatusOr<std::unique_ptr<PostgresConnection>> PostgresConnection::Open(
     return connection->Broken(FirstLine(PQerrorMessage(raw)));
   }
   PQsetNoticeProcessor(raw, [](void* /*unused*/, const char* /*notice*/) {}, nullptr);
-  RETURN_IF_ERROR(connection->Run(SessionSettings().c_str(), kPatience).status());
   return connection;
 }
 
@@ -111,8 +101,8 @@ absl::StatusOr<std::vector<Row>> PostgresConnection::Run(const char* sql, absl::
   return Results(PQsendQuery(connection_.get(), sql) != 0, timeout);
 }
 
-absl::StatusOr<std::vector<Row>> PostgresConnection::Query(
-    absl::string_view sql, std::initializer_list<Parameter> parameters) {
+absl::StatusOr<std::vector<Row>> PostgresConnection::Query(absl::string_view sql,
+                                                           absl::Span<const Parameter> parameters) {
   const int count = static_cast<int>(parameters.size());
   std::vector<uint64_t> integers(count);
   std::vector<Oid> types;
@@ -181,6 +171,11 @@ absl::Status PostgresConnection::AwaitResult(absl::Time started, absl::Duration 
     if (waited > timeout + kPatience || (lost_ && waited > kPatience)) {
       return Broken(absl::StrCat("no answer in ", absl::ToInt64Seconds(waited), " seconds"));
     }
+    // A short statement is cheaper to see through than a connection is to replace.
+    if (waited > absl::Seconds(1) && Caller::Current().is_cancelled()) {
+      broken_ = true;
+      return Caller::Current().Finishing().CheckWaiting();
+    }
     pollfd socket{PQsocket(connection), static_cast<int16_t>(POLLIN | (unsent > 0 ? POLLOUT : 0)),
                   0};
     if (unsent >= 0) poll(&socket, 1, /*timeout=*/500);
@@ -211,6 +206,10 @@ absl::Status PostgresConnection::Failure(const PGresult* result) {
   if (is({"22", "54"})) return failure(absl::StatusCode::kInvalidArgument, "correct the request");
   if (is({"42501", "3F"}))
     return failure(absl::StatusCode::kFailedPrecondition, "let quantd's user own a schema in it");
+  if (is({"26000", "42P05"})) {
+    return failure(absl::StatusCode::kFailedPrecondition,
+                   "have its pooler pool sessions, or keep prepared statements");
+  }
   if (is({"XX001", "XX002"})) return failure(absl::StatusCode::kDataLoss, "restore it");
   return failure(absl::StatusCode::kInternal, "check that it is a quantd store");
 }

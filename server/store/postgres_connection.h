@@ -26,7 +26,7 @@ class PostgresConnection {
   absl::StatusOr<std::vector<Row>> Run(const char* sql, absl::Duration timeout = kStatementTimeout);
   // Runs one statement, which is prepared on first use. Values travel in binary.
   absl::StatusOr<std::vector<Row>> Query(absl::string_view sql,
-                                         std::initializer_list<Parameter> parameters);
+                                         absl::Span<const Parameter> parameters);
 
   // Whether it is of no more use.
   bool broken() const { return broken_; }

@@ -5,7 +5,8 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "kernels/base/status.h"
-#include "server/store/store.h"
+#include "server/store/entry_row.h"
+#include "server/store/pieces.h"
 
 namespace quantd::server {
 namespace {
@@ -71,7 +72,65 @@ constexpr std::array kMigrations = {R"sql(
     data {blob} NOT NULL,
     PRIMARY KEY (entry, number));
   {postgresql} ALTER TABLE gram_pieces ALTER COLUMN data SET STORAGE EXTERNAL
+)sql",
+                                    R"sql(
+  CREATE TABLE pieces (
+    entry BIGINT NOT NULL REFERENCES entries ON DELETE CASCADE,
+    kind BIGINT NOT NULL,
+    number BIGINT NOT NULL,
+    checksum BIGINT NOT NULL,
+    data {blob} NOT NULL,
+    PRIMARY KEY (entry, kind, number));
+  {postgresql} ALTER TABLE pieces ALTER COLUMN data SET STORAGE EXTERNAL;
+  ALTER TABLE entries ADD COLUMN origin BIGINT NOT NULL DEFAULT 0;
+  ALTER TABLE entries ADD COLUMN point_pieces BIGINT NOT NULL DEFAULT 0;
+  ALTER TABLE entries ADD COLUMN point_bytes BIGINT NOT NULL DEFAULT 0;
+  ALTER TABLE entries ADD COLUMN checksum BIGINT NOT NULL DEFAULT 0;
+  {move values to pieces};
+  ALTER TABLE entries DROP COLUMN data;
+  DROP TABLE gram_pieces;
+  ALTER TABLE writers ADD COLUMN host {text} NOT NULL DEFAULT '';
+  ALTER TABLE writers ADD COLUMN job_rank {text} NOT NULL DEFAULT '';
+  ALTER TABLE writers ADD COLUMN lease BIGINT NOT NULL DEFAULT 0;
+  ALTER TABLE writers ADD COLUMN started BIGINT NOT NULL DEFAULT 0;
+  ALTER TABLE writers ADD COLUMN active BIGINT NOT NULL DEFAULT 0;
+  ALTER TABLE writers ADD COLUMN replaced BIGINT NOT NULL DEFAULT 0;
+  CREATE INDEX writers_by_rank ON writers (session, job_rank);
+  CREATE INDEX writers_by_state ON writers (session, state);
+  CREATE TABLE tallies (
+    session BIGINT NOT NULL,
+    name {text} NOT NULL,
+    total BIGINT NOT NULL,
+    PRIMARY KEY (session, name))
 )sql"};
+
+// SQL cannot take the checksums. Each value is freed as it moves, for the next to take its space.
+absl::Status MoveValuesToPieces(Transaction& sql) {
+  for (int64_t id = 0;;) {
+    ASSIGN_OR_RETURN(const auto rows,
+                     sql.Query("SELECT id, name, revision, header, data FROM entries "
+                               "WHERE id > $1 ORDER BY id LIMIT 1",
+                               {id}));
+    if (rows.empty()) return absl::OkStatus();
+    const Row& row = rows[0];
+    id = row[0].integer;
+    const int64_t revision = row[2].integer;
+    RETURN_IF_ERROR(sql.Execute(
+        "UPDATE entries SET data = $1, origin = revision, checksum = $2 WHERE id = $3",
+        {Blob{}, EntryChecksum(row[1].bytes, revision, row[3].bytes, revision, 0), id}));
+    if (revision != 0) RETURN_IF_ERROR(WritePiece(sql, {id, PieceKind::kArrays}, row[4].bytes));
+    ASSIGN_OR_RETURN(const auto numbers,
+                     sql.Query("SELECT number FROM gram_pieces WHERE entry = $1", {id}));
+    for (const Row& each : numbers) {
+      const int64_t number = each[0].integer;
+      ASSIGN_OR_RETURN(const auto piece,
+                       sql.Query("DELETE FROM gram_pieces WHERE entry = $1 AND number = $2 "
+                                 "RETURNING data",
+                                 {id, number}));
+      RETURN_IF_ERROR(WritePiece(sql, {id, PieceKind::kGram, number}, piece[0][0].bytes));
+    }
+  }
+}
 
 // A statement may start with the one {dialect} that it is for.
 absl::Status Apply(absl::string_view statement, Transaction& sql) {
@@ -81,6 +140,7 @@ absl::Status Apply(absl::string_view statement, Transaction& sql) {
                                                {"{id}", dialect.id},
                                                {"{text}", dialect.text},
                                                {"{blob}", dialect.blob}});
+  if (own == "{move values to pieces}") return MoveValuesToPieces(sql);
   return own.starts_with('{') ? absl::OkStatus() : sql.Execute(own);
 }
 
@@ -110,6 +170,12 @@ absl::Status Migrate(Transaction& sql) {
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(std::unique_ptr<Database> database) {
   RETURN_IF_ERROR(database->Transact(Access::kWrite, Migrate));
   return std::unique_ptr<Store>(new Store(std::move(database)));
+}
+
+absl::Status Store::Check() {
+  // A real write, which no other transaction sees or waits for.
+  return database_->Check(
+      {"INSERT INTO quantd_schema VALUES (0)", "DELETE FROM quantd_schema WHERE version = 0"});
 }
 
 }  // namespace quantd::server

@@ -1,4 +1,4 @@
-// The store's sessions and their expiry.
+// The store's sessions and their TTLs.
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
@@ -18,11 +18,6 @@ absl::Duration Slack(absl::Duration ttl) { return std::min(ttl / 100, absl::Minu
 int64_t Expiry(const Transaction& sql, const v1::SessionOptions& options) {
   const absl::Duration ttl = wire::FromProto(options.ttl());
   return absl::ToUnixMillis(sql.Now() + ttl + Slack(ttl));
-}
-
-void SetMillis(int64_t millis, google::protobuf::Timestamp& time) {
-  time.set_seconds(millis / 1000);
-  time.set_nanos(static_cast<int32_t>(millis % 1000 * 1'000'000));
 }
 
 // From the columns name, incarnation, options, created and expires.
@@ -80,17 +75,18 @@ absl::Status LockSession(Transaction& sql, const SessionKey& key, LockMode mode)
   return sql.Lock(absl::StrCat("session:", key.tenant.name, ":", key.name), mode);
 }
 
-// `total` is a query over the tenant ($1) and the time ($2), which includes what was just added.
-absl::Status CheckQuota(Transaction& sql, const Tenant& tenant, std::optional<int64_t> quota,
-                        const char* what, const char* total) {
-  if (!quota) return absl::OkStatus();
-  RETURN_IF_ERROR(sql.Lock("tenant:" + tenant.name));
-  ASSIGN_OR_RETURN(const auto rows, sql.Query(total, {tenant.name, absl::ToUnixMillis(sql.Now())}));
-  if (rows[0][0].integer <= *quota) return absl::OkStatus();
-  return Error(
-      absl::StatusCode::kResourceExhausted,
-      "tenant %s would have %d %s, but its quota is %d; delete sessions, or have it raised",
-      Quote(tenant.name), rows[0][0].integer, what, *quota);
+absl::Status Conclude(SessionScope& scope, const Tenant& tenant) {
+  if (!scope.deltas.empty()) RETURN_IF_ERROR(MergeEntries(scope, scope.deltas));
+  int64_t added_bytes = 0;
+  for (const auto& [id, bytes] : scope.grown) {
+    added_bytes += bytes;
+    RETURN_IF_ERROR(scope.sql.Execute("UPDATE entries SET bytes = $1 WHERE id = $2 AND bytes < $1",
+                                      {bytes, id}));
+  }
+  RETURN_IF_ERROR(scope.CheckRows("writers", "writers", scope.added_writers, wire::kMaxWriters));
+  RETURN_IF_ERROR(
+      scope.CheckRows("entry_names", "observed layers", scope.added_names, wire::kMaxLayers));
+  return added_bytes > 0 ? CheckStatisticsQuota(scope.sql, tenant, added_bytes) : absl::OkStatus();
 }
 
 absl::Status CheckSameOptions(const v1::Session& session, const v1::SessionOptions& wanted) {
@@ -117,16 +113,6 @@ absl::Status CheckSameOptions(const v1::Session& session, const v1::SessionOptio
 
 }  // namespace
 
-absl::Status SessionScope::CheckRows(const char* table, const char* what, int64_t limit) {
-  ASSIGN_OR_RETURN(
-      const auto rows,
-      sql.Query(absl::StrCat("SELECT COUNT(*) FROM ", table, " WHERE session = $1"), {id}));
-  if (rows[0][0].integer <= limit) return absl::OkStatus();
-  return Error(absl::StatusCode::kResourceExhausted,
-               "session %s would have %d %s, beyond the limit of %d; use another session",
-               Quote(session.name()), rows[0][0].integer, what, limit);
-}
-
 absl::Status InSession(Database& database, const SessionKey& key, Access access,
                        absl::FunctionRef<absl::Status(SessionScope&)> body, LockMode mode) {
   bool must_write = false;
@@ -138,16 +124,7 @@ absl::Status InSession(Database& database, const SessionKey& key, Access access,
     RETURN_IF_ERROR(Renew(sql, live));
     SessionScope scope{sql, live.id, std::move(live.session)};
     RETURN_IF_ERROR(body(scope));
-    if (scope.added_names)
-      RETURN_IF_ERROR(scope.CheckRows("entry_names", "observed layers", wire::kMaxLayers));
-    if (scope.grown.empty()) return absl::OkStatus();
-    for (const auto& [id, bytes] : scope.grown) {
-      RETURN_IF_ERROR(
-          sql.Execute("UPDATE entries SET bytes = $1 WHERE id = $2 AND bytes < $1", {bytes, id}));
-    }
-    return CheckQuota(sql, key.tenant, key.tenant.max_statistics_bytes, "bytes of statistics",
-                      "SELECT CAST(SUM(e.bytes) AS BIGINT) FROM entries e JOIN sessions s "
-                      "ON s.id = e.session WHERE s.tenant = $1 AND s.expires > $2");
+    return Conclude(scope, key.tenant);
   }));
   if (!must_write) return absl::OkStatus();
   // Renew first, and then read in a transaction that sees one state.
@@ -180,8 +157,8 @@ absl::StatusOr<Store::Created> Store::CreateSession(const Tenant& tenant, const 
     const int64_t now = absl::ToUnixMillis(sql.Now());
     const std::string incarnation = wire::RandomName();
     RETURN_IF_ERROR(
-        sql.Execute("DELETE FROM sessions WHERE tenant = $1 AND name = $2 AND expires <= $3",
-                    {tenant.name, name, now}));
+        RetireSessions(sql, "tenant = $1 AND name = $2 AND expires <= $3", {tenant.name, name, now})
+            .status());
     RETURN_IF_ERROR(sql.Execute(
         "INSERT INTO sessions (tenant, name, incarnation, options, created, expires) "
         "VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING",
@@ -189,8 +166,7 @@ absl::StatusOr<Store::Created> Store::CreateSession(const Tenant& tenant, const 
     ASSIGN_OR_RETURN(const LiveSession live, FindSession(sql, key));
     created = {live.session, live.session.incarnation() == incarnation};
     if (!created.is_new) return CheckSameOptions(live.session, options);
-    return CheckQuota(sql, tenant, tenant.max_sessions.value_or(wire::kMaxSessions), "sessions",
-                      "SELECT COUNT(*) FROM sessions WHERE tenant = $1 AND expires > $2");
+    return CheckSessionQuota(sql, tenant);
   }));
   return created;
 }
@@ -211,27 +187,6 @@ absl::StatusOr<Page<v1::Session>> Store::ListSessions(const std::string& tenant,
     return rows.status();
   }));
   return MakePage<v1::Session>(rows, page, ToSession);
-}
-
-absl::Status Store::DeleteSession(const SessionKey& key) {
-  return InSession(
-      *database_, key, Access::kWrite,
-      [](SessionScope& scope) {
-        return scope.sql.Execute("DELETE FROM sessions WHERE id = $1", {scope.id});
-      },
-      LockMode::kExclusive);
-}
-
-absl::StatusOr<int64_t> Store::DeleteExpiredSessions() {
-  int64_t count = 0;
-  RETURN_IF_ERROR(database_->Transact(Access::kWrite, [&](Transaction& sql) {
-    ASSIGN_OR_RETURN(const auto rows,
-                     sql.Query("DELETE FROM sessions WHERE expires <= $1 RETURNING id",
-                               {absl::ToUnixMillis(sql.Now())}));
-    count = std::ssize(rows);
-    return absl::OkStatus();
-  }));
-  return count;
 }
 
 }  // namespace quantd::server

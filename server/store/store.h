@@ -7,11 +7,12 @@
 #include <vector>
 
 #include "quantd/statistics.h"
+#include "quantd/v1/observe.pb.h"
 #include "quantd/v1/report.pb.h"
 #include "quantd/v1/session.pb.h"
 #include "quantd/v1/unit.pb.h"
-#include "server/store/commit_queue.h"
 #include "server/store/database.h"
+#include "server/store/writer_queue.h"
 #include "server/tenant.h"
 
 namespace quantd::server {
@@ -20,6 +21,9 @@ struct SessionKey {
   Tenant tenant;
   std::string name;
   std::string incarnation;  // Empty for whichever session has the name.
+
+  // Equal only for equal keys.
+  std::string text() const { return tenant.name + '\0' + incarnation + '\0' + name; }
 };
 
 // The first `size` items whose tokens sort after `after`.
@@ -48,26 +52,49 @@ struct Delta {
     Statistics statistics;
   };
 
+  // A part of which only the points beyond the entry's bounds were sent.
+  struct Widening {
+    Registration entry;
+    v1::StatisticsHeader header;  // For its rows.
+    int64_t revision = 0;         // Of those bounds.
+    std::string points;
+  };
+
   int64_t last = 0;                                   // The number of the last batch in it.
   std::map<std::pair<int, std::string>, Part> parts;  // By role and layer.
+  std::vector<Widening> widenings;
   std::vector<v1::Rejection> rejections;
   bool finish = false;
 };
 
+// As `ObserveRequest.Open` gives it.
+struct Lease {
+  std::string host;
+  std::string rank;
+  absl::Duration duration;  // Zero for one that never runs out.
+};
+
 struct WriterCensus {
   static constexpr size_t kMaxNames = 10;
+  struct Group {
+    int64_t count = 0;
+    std::vector<v1::WriterStatus> first;  // Up to kMaxNames.
+  };
+
+  bool is_complete() const { return open.count == 0 && writers >= expected; }
 
   int64_t expected = 0;
-  int64_t writers = 0;
-  int64_t open = 0;
-  int64_t abandoned = 0;
+  int64_t writers = 0;  // That count towards that: neither lost nor replaced.
+  int64_t finished = 0;
+  int64_t repeated = 0;  // Of those, the ones that were replaced.
+  Group open;
+  Group abandoned;
+  Group lost;  // Open, but not waited for, since their leases have run out.
   int64_t rejected_batches = 0;
-  // Up to kMaxNames of each.
-  std::vector<std::string> open_names;
-  std::vector<std::string> abandoned_names;
   std::vector<v1::Rejection> rejections;  // The first of each writer that has any.
 };
 
+absl::Status OverQuota(const Tenant& tenant, const char* what, int64_t total, int64_t quota);
 absl::Status NoSuchEntry(const SessionKey& key, const v1::EntryKey& entry);
 
 // The durable state of all sessions. Each method is one transaction, so any
@@ -76,15 +103,16 @@ absl::Status NoSuchEntry(const SessionKey& key, const v1::EntryKey& entry);
 // and give NotFound if it is gone. What would exceed a quota is ResourceExhausted.
 //
 // Writers lock in this order: the session, shared unless they delete from it; writers
-// by name; the session's names; entries by id; the tenant.
+// by name; the session's names; entries by id; the session's tallies; the tenant's.
 class Store {
  public:
   // Creates or migrates the schema. FailedPrecondition if it is newer than ours.
   static absl::StatusOr<std::unique_ptr<Store>> Open(std::unique_ptr<Database> database);
 
   const char* Kind() const { return database_->Kind(); }
-  // Not OK while the database does not answer. For one thread at a time.
-  absl::Status Check() { return database_->Check(); }
+  std::string Warning() const { return database_->Warning(); }
+  // Not OK unless a write can be committed now. For one thread at a time.
+  absl::Status Check();
 
   struct Created {
     v1::Session session;
@@ -101,12 +129,15 @@ class Store {
   absl::StatusOr<int64_t> DeleteExpiredSessions();
 
   // Raises the writer's epoch. Aborted if `resume` and another instance has opened it.
-  absl::StatusOr<v1::WriterStatus> OpenWriter(const SessionKey& key, const std::string& writer,
-                                              const std::string& instance, bool resume);
-  // Merges `delta` and advances the writer, or does neither. `writer` is the
+  absl::StatusOr<v1::WriterStatus> OpenWriter(const SessionKey& key, const std::string& name,
+                                              const std::string& instance, bool resume,
+                                              const Lease& lease = {});
+  absl::Status RenewWriter(const SessionKey& key, const std::string& name,
+                           const std::string& instance);
+  // Merges `delta` and advances the writer, or does neither. `known` is the
   // status that the stream last had: Aborted if its epoch or number has moved.
-  absl::StatusOr<v1::WriterStatus> Commit(const SessionKey& key, const v1::WriterStatus& writer,
-                                          const Delta& delta);
+  absl::StatusOr<v1::WriterStatus> Commit(const SessionKey& key, const v1::WriterStatus& known,
+                                          const Delta& delta, const Company& company = {});
   absl::StatusOr<v1::WriterStatus> AbandonWriter(const SessionKey& key, const std::string& writer);
   absl::StatusOr<Page<v1::WriterStatus>> ListWriters(const SessionKey& key,
                                                      const PageRequest& page);
@@ -126,6 +157,9 @@ class Store {
   // Its aliases come only with its data.
   absl::StatusOr<std::optional<StoredEntry>> ReadEntry(const SessionKey& key,
                                                        const v1::EntryKey& entry, bool with_data);
+  // One for each of up to wire::kBoundsPerMessage entries.
+  absl::StatusOr<std::vector<v1::Bounds>> ReadBounds(const SessionKey& key,
+                                                     std::span<const v1::EntryKey> entries);
   absl::StatusOr<Page<v1::Entry>> ListEntries(const SessionKey& key, const PageRequest& page);
   absl::Status DeleteEntries(const SessionKey& key, const std::vector<v1::EntryKey>& entries);
 
@@ -137,8 +171,11 @@ class Store {
  private:
   explicit Store(std::unique_ptr<Database> database) : database_(std::move(database)) {}
 
+  WriterChange::Result Change(WriterQueue& queue, const SessionKey& key, WriterChange own);
+
   std::unique_ptr<Database> database_;
-  CommitQueue commits_;
+  WriterQueue commits_;
+  WriterQueue leases_;  // For opening and renewing, which must not wait behind large commits.
 };
 
 }  // namespace quantd::server

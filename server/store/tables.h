@@ -14,16 +14,37 @@ struct SessionScope {
   Transaction& sql;
   int64_t id;
   v1::Session session;
-  // The new sizes of entries that were added or widened, by id. They are stored last,
-  // so that rows are locked in order, and are then checked against the quota.
-  std::map<int64_t, int64_t> grown = {};
-  bool added_names = false;  // To `entry_names`, which is then checked against its limit.
+  // What follows is stored or checked last, so that rows are locked in order.
+  std::vector<const Delta*> deltas = {};
+  std::map<int64_t, int64_t> grown = {};  // The new sizes of added or widened entries, by id.
+  int64_t added_names = 0;                // To `entry_names`.
+  int64_t added_writers = 0;
 
   // Takes the lock on some part of the session.
   absl::Status Lock(const std::string& part) { return sql.Lock(std::to_string(id) + ":" + part); }
   // ResourceExhausted if the session has more than `limit` rows in `table`, which are `what`.
-  absl::Status CheckRows(const char* table, const char* what, int64_t limit);
+  // At most `added` of them are new.
+  absl::Status CheckRows(const char* table, const char* what, int64_t added, int64_t limit);
 };
+
+// ResourceExhausted if a new session, or up to `added` new bytes, took the tenant beyond its quota.
+absl::Status CheckSessionQuota(Transaction& sql, const Tenant& tenant);
+absl::Status CheckStatisticsQuota(Transaction& sql, const Tenant& tenant, int64_t added);
+
+// Frees the names of the sessions that meet the SQL `condition`, and returns their ids.
+absl::StatusOr<std::vector<Row>> RetireSessions(Transaction& sql, absl::string_view condition,
+                                                absl::Span<const Parameter> parameters);
+
+// Runs a query that has "IN ()" for each few of `values`, which fill that in after the `fixed`
+// parameters, and joins the results. There is one statement to prepare, and few round trips.
+absl::StatusOr<std::vector<Row>> QueryEach(Transaction& sql, absl::string_view query,
+                                           absl::Span<const Parameter> fixed,
+                                           absl::Span<const Parameter> values);
+
+inline void SetMillis(int64_t millis, google::protobuf::Timestamp& time) {
+  time.set_seconds(millis / 1000);
+  time.set_nanos(static_cast<int32_t>(millis % 1000 * 1'000'000));
+}
 
 // Runs `body` in a transaction on the session, and renews its TTL. A writer
 // holds the session's lock in that `mode`.
@@ -45,11 +66,6 @@ absl::StatusOr<T> FromSession(Database& database, const SessionKey& key, Access 
 
 // Merges the parts of the deltas into their entries, each of which is written once.
 absl::Status MergeEntries(SessionScope& scope, const std::vector<const Delta*>& deltas);
-
-// The Gram matrix of an entry, which is locked for adding. `size` counts values.
-absl::Status AddToGramPieces(Transaction& sql, int64_t entry, bool is_new,
-                             const std::vector<const Statistics*>& additions);
-absl::Status AppendGramPieces(Transaction& sql, int64_t entry, int64_t size, std::string& data);
 
 template <class Message>
 absl::StatusOr<Message> ParseStored(const Cell& cell) {

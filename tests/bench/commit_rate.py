@@ -1,20 +1,19 @@
-"""Measures how fast writers commit a whole model's ranges to PostgreSQL, through replicas.
+"""Measures how fast a job's ranks hand a whole model's ranges to PostgreSQL, through replicas.
 
-It starts the database and the replicas on loopback. All writers share one session, as the ranks of
-a job do. In each round they all send every entry at once, with values that change the stored ones.
+It starts the database and the replicas on loopback. The ranks share one session, and each has
+values of its own. They come in waves, since one machine cannot hold them all. A wave first
+observes, which is not timed, and then all of its writers finish at once.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
-import itertools
 import json
 import os
 import signal
-import statistics
 import subprocess
+import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -29,7 +28,14 @@ MODELS = {
     "8b": (32, [4096, 4096, 4096, 14336]),
     "70b": (80, [8192, 8192, 8192, 28672]),
 }
-BYTES_PER_CHANNEL = 8  # A minimum and a maximum.
+INPUTS = [
+    ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    ["self_attn.o_proj"],
+    ["mlp.gate_proj", "mlp.up_proj"],
+    ["mlp.down_proj"],
+]
+TOKENS = 8192  # That a rank sees.
+GOAL = 8
 
 
 def start(stack, command, log, stop):
@@ -65,95 +71,123 @@ def start_replica(stack, log, store):
     return json.loads(wait_for(process, log, '"serving"'))["address"]
 
 
-def query(store, sql):
-    return subprocess.check_output(["psql", "-XAt", store, "-c", sql], text=True).strip()
+def logged_bytes(store):
+    command = ["psql", "-XAt", store, "-c", "SELECT pg_current_wal_lsn() - '0/0'"]
+    return int(subprocess.check_output(command))
 
 
-def commit_together(writers, entries, numbers):
-    """Gives each writer ranges, and flushes all at once. Returns when each was acknowledged."""
-    for writer, number in zip(writers, numbers, strict=False):
-        ranges = {}
-        for width in set(entries.values()):
-            low, high = np.random.default_rng(number).random((2, width), np.float32)
-            high[number % width] = number  # A range that is unchanged would not be written.
-            ranges[width] = quantd.Statistics(rows=np.ones(width, np.int64), min=-low, max=high)
-        for layer, width in entries.items():
-            writer.observe_statistics(layer, ranges[width])
+class Ranks:
+    """Each channel is normal, at a scale of its own, and one in 500 is 10 to 100 times as large.
 
-    started = []
-    barrier = threading.Barrier(len(writers), lambda: started.append(time.monotonic()))
+    A rank's extremes are those of its own tokens, which follow Gumbel's distribution.
+    """
 
-    def flush(writer):
-        barrier.wait()
-        writer.flush()
-        return time.monotonic() - started[0]
+    def __init__(self, model):
+        blocks, widths = MODELS[model]
+        self.entries, self.channels = [], 0
+        for block in range(blocks):
+            for names, width in zip(INPUTS, widths, strict=True):
+                layers = [f"model.layers.{block}.{name}" for name in names]
+                self.entries.append((layers, slice(self.channels, self.channels + width)))
+                self.channels += width
+        self.random = np.random.default_rng(0)
+        scales = self.random.lognormal(0, 0.5, self.channels)
+        is_outlier = self.random.random(self.channels) < 0.002
+        scales[is_outlier] *= 10 ** self.random.uniform(1, 2, is_outlier.sum())
+        self.scales = scales.astype(np.float32)
+        self.reach = np.zeros((2, self.channels), np.float32)  # Of all ranks so far.
+        # Each rank takes a stretch of these, so no two have the same draw for a channel.
+        root = np.sqrt(2 * np.log(TOKENS))
+        usual = root - np.log(4 * np.pi * np.log(TOKENS)) / (2 * root)
+        self.extremes = self.random.gumbel(usual, 1 / root, 2 * self.reach.size).astype(np.float32)
 
-    with concurrent.futures.ThreadPoolExecutor(len(writers)) as pool:
-        return list(pool.map(flush, writers))
+    def observe(self, writer):
+        first = self.random.integers(self.reach.size)
+        reach = self.scales * self.extremes[first : first + self.reach.size].reshape(2, -1)
+        np.maximum(self.reach, reach, out=self.reach)
+        for (layer, *aliases), place in self.entries:
+            low, high = reach[:, place]
+            ranges = quantd.Statistics(rows=np.full(len(low), TOKENS), min=-low, max=high)
+            writer.observe_statistics(layer, ranges, aliases=aliases)
 
-
-def measure(store, clients, model, count, seconds):
-    blocks, widths = MODELS[model]
-    entries = {f"{block}.{i}": width for block in range(blocks) for i, width in enumerate(widths)}
-    session = clients[0].session()
-    writers = [
-        clients[index % len(clients)].session(session.name).writer(flush_interval=3600)
-        for index in range(count)
-    ]
-    numbers = itertools.count(1)
-    commit_together(writers[:1], entries, numbers)  # A session registers entries only once.
-
-    log_position = "SELECT pg_current_wal_lsn() - '0/0'"
-    logged = int(query(store, log_position))
-    waits, elapsed = [], 0
-    while not waits or elapsed < seconds:
-        waits += commit_together(writers, entries, numbers)
-        elapsed += max(waits[-count:])
-    rate = len(waits) / elapsed
-    logged = int(query(store, log_position)) - logged
-
-    for writer in writers:
-        writer.finish()
-    for layer in entries:
-        if not (session.statistics(layer).rows == len(waits) + 1).all():
-            raise SystemExit(f"the rows of {layer} do not add up to the commits")
-    session.delete()
-    megabytes = sum(entries.values()) * BYTES_PER_CHANNEL / 1e6
-    print(
-        f"| {model} | {megabytes:.1f} | {count} | {rate:.1f} | {rate * megabytes:.0f} "
-        f"| {statistics.median(waits):.2f} | {max(waits):.2f} | {logged / len(waits) / 1e6:.1f} |",
-        flush=True,
-    )
+    def check(self, session, count):
+        for layers, place in self.entries:
+            got, (low, high) = session.statistics(layers[-1]), self.reach[:, place]
+            if ((got.rows != count * TOKENS) | (got.min != -low) | (got.max != high)).any():
+                raise SystemExit(f"the statistics of {layers[-1]} are not those that were sent")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["135m", "70b"])
-    parser.add_argument("--writers", nargs="+", type=int, default=[1, 16, 64])
-    parser.add_argument("--replicas", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=5, help="of rounds, for each line")
-    parser.add_argument("--retry-for", type=float, default=120, help="the clients', in seconds")
-    parser.add_argument("--store", help="the libpq URL of a database to use, and not start one")
-    options = parser.parse_args()
-
+def measure(options):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o755)  # The database may run as another user.
         store = options.store or start_postgres(stack, folder)
-        clients = [
-            quantd.connect(
-                start_replica(stack, folder / f"replica{index}.log", store),
-                retry_for=options.retry_for,
-            )
-            for index in range(options.replicas)
+        addresses = [
+            start_replica(stack, folder / f"{i}.log", store) for i in range(options.replicas)
         ]
-        print(f"PostgreSQL {query(store, 'SHOW server_version')}, {os.cpu_count()} cores,", end=" ")
-        print(f"load average {os.getloadavg()[0]:.1f} at the start\n")
-        print("| Model | MB | Writers | Commits/s | MB/s | Median s | Longest s | MB of WAL |")
-        print("|---|---|---|---|---|---|---|---|")
-        for model in options.models:
-            for count in options.writers:
-                measure(store, clients, model, count, options.seconds)
+        name, ranks, waves = os.urandom(8).hex(), Ranks(options.model), []
+        sessions = [
+            quantd.connect(addresses[i % len(addresses)]).session(name) for i in range(options.wave)
+        ]
+        pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(options.wave))
+        logged = logged_bytes(store)
+        for first in range(0, options.ranks, options.wave):
+            # The timer would send some of them while the others are still being made up.
+            writers = [
+                each.writer(flush_interval=3600) for each in sessions[: options.ranks - first]
+            ]
+            for writer in writers:
+                ranks.observe(writer)
+            started = time.monotonic()
+            list(pool.map(lambda writer: writer.finish(), writers))
+            waves.append(time.monotonic() - started)
+            for writer in writers:
+                writer.close()
+        logged = logged_bytes(store) - logged
+        ranks.check(sessions[0], options.ranks)
+        sessions[0].delete()
+    return {"waves": waves, "logged": logged}
+
+
+def measure_checkout(checkout):
+    """Its client, with its server."""
+    own = {
+        "PYTHONPATH": f"{checkout}/client/python",
+        "PATH": f"{checkout}/build/bin:{os.environ['PATH']}",
+    }
+    command = [sys.executable, __file__, *sys.argv[1:], "--json"]
+    return json.loads(subprocess.check_output(command, env=os.environ | own))
+
+
+def show(name, ranks, waves, logged):
+    figures = f"{sum(waves):.1f} | {ranks / sum(waves):.1f} | {waves[0]:.1f} | {waves[-1]:.1f}"
+    print(f"| {name} | {figures} | {logged / 1e6:.0f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default="70b")
+    parser.add_argument("--ranks", type=int, default=1024)
+    parser.add_argument("--wave", type=int, default=64, help="ranks that finish at once")
+    parser.add_argument("--replicas", type=int, default=2)
+    parser.add_argument("--store", help="the libpq URL of a database to use, and not start one")
+    parser.add_argument("--against", type=Path, help="a built checkout of an earlier release")
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+
+    ours = measure(options)
+    if options.json:
+        print(json.dumps(ours))
+        return
+    print("| Build | Seconds | Ranks/s | First wave, s | Last wave, s | MB of log |")
+    print("|---|---|---|---|---|---|")
+    show("This", options.ranks, **ours)
+    if options.against:
+        theirs = measure_checkout(options.against.resolve())
+        show("The earlier", options.ranks, **theirs)
+        print(
+            f"\n{sum(theirs['waves']) / sum(ours['waves']):.1f} times as fast, for a goal of {GOAL}"
+        )
 
 
 if __name__ == "__main__":

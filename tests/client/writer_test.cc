@@ -179,6 +179,57 @@ TEST_F(WriterTest, ReducedStatisticsComeInMessagesThatTheServerCanHold) {
   EXPECT_EQ(Must(session().ListEntries()).size(), 40);
 }
 
+TEST_F(WriterTest, LateRanksSendLittleAndTheRangesAreExact) {
+  constexpr int64_t kWidth = 50'000;
+  const auto received = [&] {
+    const std::string text = server_->MetricsText();
+    const std::string series = R"(quantd_bytes_total{direction="in",method="Observe"})";
+    const size_t place = text.find(series);
+    return place == std::string::npos ? 0 : std::stod(text.substr(place + series.size()));
+  };
+  std::vector<std::vector<Tensor>> seen(3);
+  std::vector<double> sent;
+  for (int rank = 0; rank < 24; ++rank) {
+    const double before = received();
+    Writer writer = Must(session().OpenWriter());
+    for (int layer = 0; layer < 3; ++layer) {
+      seen[layer].push_back(Gaussian({4, kWidth}, 3 * rank + layer));
+      ASSERT_OK(writer.Observe(std::to_string(layer), seen[layer].back().view(),
+                               {.aliases = {"k" + std::to_string(layer)}}));
+    }
+    ASSERT_OK(writer.Finish());
+    sent.push_back(received() - before);
+  }
+  EXPECT_GT(sent.front(), 3 * kWidth * 8);
+  EXPECT_LT(sent.back(), sent.front() / 4);
+  for (int layer = 0; layer < 3; ++layer) {
+    ASSERT_OK(Observe("raw", seen[layer]));
+    const Statistics want = Must(session().GetStatistics("raw"));
+    const Statistics got = Must(session().GetStatistics("k" + std::to_string(layer)));
+    EXPECT_TRUE(std::tie(got.rows, got.min, got.max) == std::tie(want.rows, want.min, want.max));
+    ASSERT_OK(session().DeleteStatistics("raw"));
+  }
+
+  // Only when it is sent whole can a part be rejected.
+  Writer writer = Must(session().OpenWriter());
+  for (int layer = 0; layer < 3; ++layer) {
+    ASSERT_OK(writer.Observe(std::to_string(layer), seen[layer][0].view(), {.aliases = {"k0"}}));
+  }
+  EXPECT_TRUE(Fails(writer.Finish(), kInvalid, {"2 of 3", "statistics of its own"}));
+  EXPECT_EQ(Rows("0"), 100);
+  EXPECT_EQ(Rows("1"), 96);
+}
+
+TEST_F(WriterTest, AnOpenWriterKeepsItsSessionAlive) {
+  v1::SessionOptions options;
+  options.mutable_ttl()->set_seconds(2);
+  session_ = Must(client_->OpenSession("short", options));
+  Writer writer = Must(session().OpenWriter());
+  ASSERT_OK(writer.Observe("a", row_.view()));
+  absl::SleepFor(absl::Seconds(3));
+  EXPECT_OK(writer.Finish());
+}
+
 TEST_F(WriterTest, BatchesSurviveGracefulRestarts) {
   Writer writer = Must(session().OpenWriter({.raw = true}));
   for (int batch = 0; batch < 30; ++batch) {

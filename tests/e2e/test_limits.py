@@ -135,6 +135,9 @@ def fill(table, limit):
             f"INSERT INTO {table} SELECT {values} FROM n, (SELECT * FROM {table} LIMIT 1)",
             [limit],
         )
+        store.execute(
+            "UPDATE tallies SET total = total + ? WHERE name LIKE ?", [limit - 2, f"%{table}"]
+        )
 
 
 @pytest.mark.parametrize(

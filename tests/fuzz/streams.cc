@@ -21,6 +21,27 @@ void CheckReadable(const google::protobuf::Message& reply) {
           "a client can read every reply");
 }
 
+template <class Request, class Response>
+class Scripted final : public server::Messages {
+ public:
+  Scripted(std::deque<Request>& requests, std::function<bool(const Response&)> receive)
+      : requests_(requests), receive_(std::move(receive)) {}
+
+  bool Read(google::protobuf::Message& request) override {
+    if (requests_.empty()) return false;
+    static_cast<Request&>(request) = std::move(requests_.front());
+    requests_.pop_front();
+    return true;
+  }
+  bool Write(const google::protobuf::Message& response) override {
+    return receive_(static_cast<const Response&>(response));
+  }
+
+ private:
+  std::deque<Request>& requests_;
+  const std::function<bool(const Response&)> receive_;
+};
+
 class Player {
  public:
   explicit Player(const Script& script) : script_(script) {}
@@ -31,9 +52,12 @@ class Player {
     if (step.has_set_units()) Ask<v1::SetUnitsResponse>(step.set_units());
     if (!step.observe().empty()) Observe(step.observe());
     if (step.has_abandon_writer()) Ask<v1::AbandonWriterResponse>(step.abandon_writer());
-    if (!step.quantize().empty()) Exchange<v1::QuantizeResponse>(step.quantize());
-    if (!step.dequantize().empty()) Exchange<v1::DequantizeResponse>(step.dequantize());
-    if (!step.clip_weights().empty()) Exchange<v1::ClipWeightsResponse>(step.clip_weights());
+    if (!step.quantize().empty())
+      Exchange<v1::QuantizeResponse>(server::ServeQuantize, step.quantize());
+    if (!step.dequantize().empty())
+      Exchange<v1::DequantizeResponse>(server::ServeDequantize, step.dequantize());
+    if (!step.clip_weights().empty())
+      Exchange<v1::ClipWeightsResponse>(server::ServeClipWeights, step.clip_weights());
     if (step.has_put_reports()) Ask<v1::PutReportsResponse>(step.put_reports());
     if (step.has_get_session()) Ask<v1::GetSessionResponse>(step.get_session());
     if (step.has_list_sessions()) Ask<v1::ListSessionsResponse>(step.list_sessions());
@@ -83,16 +107,10 @@ class Player {
       const DType dtype = wire::FromProto(part.raw().dtype());
       return Pieces(dtype, ByteSize(dtype, wire::ToShape(part.raw().shape())).value_or(0));
     }
+    if (part.has_points())
+      return Pieces(DType::kF32, std::clamp<int64_t>(part.points().count(), 0, 1 << 16) * 8);
     const absl::StatusOr<StatisticsSpec> spec = wire::SpecOf(part.reduced());
     return Pieces(DType::kF32, spec.ok() ? wire::StatisticsDataSize(*spec) : 0);
-  }
-
-  template <class Request>
-  static bool Pop(std::deque<Request>& queue, Request& request) {
-    if (queue.empty()) return false;
-    request = std::move(queue.front());
-    queue.pop_front();
-    return true;
   }
 
   void Observe(const RepeatedPtrField<v1::ObserveRequest>& requests) {
@@ -104,14 +122,13 @@ class Player {
         for (const std::string& piece : DataOf(part)) queue.emplace_back().set_data(piece);
       }
     }
-    Accepted(Serve(resources_, caller_,
-                   server::Duplex<v1::ObserveRequest, v1::ObserveResponse>{
-                       [&](auto& request) { return Pop(queue, request); },
-                       [&](const auto& reply) { return Receive(reply); }}));
+    Scripted<v1::ObserveRequest, v1::ObserveResponse> stream(
+        queue, [&](const auto& reply) { return Receive(reply); });
+    Accepted(server::ServeObserve(resources_, caller_, stream));
   }
 
   template <class Response, class Request>
-  void Exchange(const RepeatedPtrField<Request>& requests) {
+  void Exchange(decltype(server::ServeQuantize)& serve, const RepeatedPtrField<Request>& requests) {
     std::deque<Request> queue(requests.begin(), requests.end());
     const typename Request::Start& start = requests[0].start();
     std::vector<int64_t> owed;
@@ -134,9 +151,8 @@ class Player {
       if (reply.has_chunk()) owed.at(reply.chunk().tensor()) -= std::ssize(reply.chunk().data());
       return Receive(reply);
     };
-    const server::Duplex<Request, Response> stream{
-        [&](Request& request) { return Pop(queue, request); }, write};
-    if (!Accepted(Serve(resources_, caller_, stream)) || start.dry_run()) return;
+    Scripted<Request, Response> stream(queue, write);
+    if (!Accepted(serve(resources_, caller_, stream)) || start.dry_run()) return;
     Require(std::ranges::all_of(owed, [](int64_t bytes) { return bytes == 0; }),
             "a call sends exactly the outputs that it declared");
   }
@@ -145,7 +161,7 @@ class Player {
   int64_t leave_at_ = 0;
   const std::unique_ptr<server::Store> store_ =
       server::Store::Open(server::OpenDatabase("sqlite::memory:", 1).value()).value();
-  server::MemoryBudget memory_{64 << 20, 1};
+  server::Budget memory_{{.capacity = 64 << 20, .max_waiting = 1}};
   server::Metrics metrics_{memory_};
   server::Resources resources_{*store_, Cpu(), memory_, metrics_, absl::Hours(1)};
   const server::Caller caller_;

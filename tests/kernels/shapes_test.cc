@@ -70,5 +70,15 @@ TEST(TextTest, QuotingKeepsTextAndDisarmsTheRest) {
   EXPECT_FALSE(IsUtf8("\xc0\x80"));
 }
 
+TEST(TextTest, NothingReordersATerminalsLine) {
+  EXPECT_EQ(Printable("a\u202eb\u202c\u2066\u2069é"), R"(a\u202eb\u202c\u2066\u2069é)");
+}
+
+TEST(TextTest, AListStaysShort) {
+  EXPECT_EQ(Listed({"a", "b"}), "a, b");
+  EXPECT_THAT(Listed(std::vector<std::string>(70'000, "a")),
+              ::testing::EndsWith("a, and 69980 more"));
+}
+
 }  // namespace
 }  // namespace quantd::testing

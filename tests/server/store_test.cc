@@ -1,124 +1,13 @@
 // The store's contract, on each database.
-#include "server/store/store.h"
+#include "tests/server/store_test.h"
 
-#include <csignal>
 #include <fstream>
-#include <latch>
 #include <sstream>
-#include <thread>
 
 #include "absl/strings/str_split.h"
-#include "proto/statistics.h"
-#include "proto/wire.h"
-#include "tests/support/checks.h"
-#include "tests/support/process.h"
 
 namespace quantd::testing {
 namespace {
-
-using server::Delta;
-using server::SessionKey;
-using server::Store;
-
-// One for all the tests, which each get a database in it.
-class PostgresServer {
- public:
-  static PostgresServer& Shared() {
-    static PostgresServer shared;
-    return shared;
-  }
-  ~PostgresServer() { Stop(); }
-
-  void Start() {
-    process_.emplace(std::vector<std::string>{"tests/support/postgres", folder_ / "", "-F"},
-                     folder_ / "log");
-    if (!Eventually([&] { return server::OpenPostgres(Url("postgres"), 1).ok(); }))
-      throw std::runtime_error("PostgreSQL did not start");
-  }
-  void Stop() { process_->Stop(SIGINT); }
-
-  std::string NewDatabase() {
-    const std::string name = "test" + std::to_string(++databases_);
-    Process({"createdb", "--host", folder_ / "", "--username", "postgres", name},
-            folder_ / "createdb")
-        .Stop(0);
-    return Url(name);
-  }
-
- private:
-  PostgresServer() { Start(); }
-  std::string Url(const std::string& name) const {
-    return "postgresql://postgres@/" + name + "?host=" + folder_ / "";
-  }
-
-  TempFolder folder_;
-  std::optional<Process> process_;
-  int databases_ = 0;
-};
-
-// Runs `body(i)` for each i on a thread of its own, all starting together.
-void Together(int count, const std::function<void(int)>& body) {
-  std::latch start(count);
-  std::vector<std::jthread> threads;
-  threads.reserve(count);
-  for (int i = 0; i < count; ++i) {
-    threads.emplace_back([&, i] {
-      start.arrive_and_wait();
-      body(i);
-    });
-  }
-}
-
-class StoreTest : public ::testing::TestWithParam<std::string> {
- protected:
-  static bool IsPostgres() { return GetParam() == "postgresql"; }
-  std::string NewDatabase() {
-    return IsPostgres() ? PostgresServer::Shared().NewDatabase() : folder_ / wire::RandomName();
-  }
-  std::unique_ptr<server::Database> Connect() {
-    const auto clock = [this] { return now_; };
-    return Must(IsPostgres() ? server::OpenPostgres(place_, 4, clock)
-                             : server::OpenSqlite(place_, clock));
-  }
-  absl::Status Execute(const std::vector<std::string>& statements) {
-    return Connect()->Transact(server::Access::kWrite, [&](server::Transaction& sql) {
-      for (const std::string& statement : statements) RETURN_IF_ERROR(sql.Execute(statement));
-      return absl::OkStatus();
-    });
-  }
-  std::unique_ptr<Store> Open() { return Must(Store::Open(Connect())); }
-
-  SessionKey Create(const std::string& name, const v1::SessionOptions& options = {},
-                    const server::Tenant& tenant = {}) {
-    return {tenant, name, Must(store_->CreateSession(tenant, name, options)).session.incarnation()};
-  }
-
-  // Batches up to `last`, which gave each of the layers one row.
-  static Delta OneRow(int64_t last, const std::vector<std::string>& layers = {"a"},
-                      int64_t width = 1) {
-    Delta delta{.last = last};
-    for (const std::string& layer : layers) {
-      Statistics statistics = Statistics::Empty({.width = width});
-      statistics.rows.assign(width, 1);
-      statistics.min = statistics.max = std::vector<float>(width, 2);
-      delta.parts[{1, layer}] = {Key(layer), {}, statistics};
-    }
-    return delta;
-  }
-  static v1::EntryKey Key(const std::string& layer) {
-    return wire::MakeKey(layer, v1::EntryKey::ROLE_INPUT);
-  }
-
-  int64_t Rows(const SessionKey& key, const std::string& layer = "a") {
-    const auto stored = Must(store_->ReadEntry(key, Key(layer), false));
-    return stored ? wire::MaxRows(stored->entry.header()) : 0;
-  }
-
-  TempFolder folder_;
-  absl::Time now_ = absl::FromUnixSeconds(1'800'000'000);
-  std::string place_ = NewDatabase();
-  std::unique_ptr<Store> store_ = Open();
-};
 
 TEST_P(StoreTest, CreatingIsIdempotentUnlessOptionsConflict) {
   v1::SessionOptions options;
@@ -128,6 +17,33 @@ TEST_P(StoreTest, CreatingIsIdempotentUnlessOptionsConflict) {
   options.set_ragged(false);
   EXPECT_TRUE(Fails(store_->CreateSession({}, "s", options), absl::StatusCode::kAlreadyExists,
                     {"ragged true, not false"}));
+}
+
+TEST_P(StoreTest, ADeletedSessionLeavesNoRowsAndGivesItsSpaceBack) {
+  const SessionKey other = Create("other");
+  ASSERT_OK(store_->Commit(other, Must(store_->OpenWriter(other, "w", "i", false)), OneRow(1)));
+  const SessionKey key = Create("s");
+  std::vector<std::string> layers(600);
+  for (size_t i = 0; i < layers.size(); ++i) layers[i] = std::to_string(i);
+  Delta delta = OneRow(1, layers);
+  layers.resize(40);
+  for (auto& [name, part] : OneRow(1, layers, 30'000).parts) delta.parts[name] = part;
+  ASSERT_OK(store_->Commit(key, Must(store_->OpenWriter(key, "w", "i", false)), delta));
+  EXPECT_TRUE(IsPostgres() || std::filesystem::file_size(place_) > 10'000'000);
+  ASSERT_OK(store_->DeleteSession(key));
+  for (const char* table : {"sessions", "writers", "entries", "entry_names", "pieces"})
+    EXPECT_EQ(Count(table), 1) << table;
+  EXPECT_EQ(Rows(other), 1);
+  EXPECT_TRUE(IsPostgres() || std::filesystem::file_size(place_) < 2'000'000);
+}
+
+TEST_P(StoreTest, WhatWasDeletedCountsForNoQuota) {
+  const server::Tenant tenant{"t", /*max_sessions=*/2, /*max_statistics_bytes=*/100};
+  for (int round = 0; round < 5; ++round) {
+    const SessionKey key = Create("s", {}, tenant);
+    EXPECT_OK(store_->Register(key, {{Key("a"), {}, {.width = 10}}}).status());
+    ASSERT_OK(store_->DeleteSession(key));
+  }
 }
 
 TEST_P(StoreTest, TenantsAndOddNamesStayApart) {
@@ -383,6 +299,25 @@ TEST(DatabaseTest, PostgresIsAnErrorWhileDownAndServesOnceBack) {
   postgres.Start();
   EXPECT_OK(store->Check());
   EXPECT_OK(store->GetSession({.name = "s"}));
+}
+
+TEST(DatabaseTest, PostgresFailsItsCheckWhileItCanOnlyRead) {
+  const std::string url = PostgresServer::Shared().NewDatabase();
+  const auto store = Must(Store::Open(Must(server::OpenDatabase(url))));
+  EXPECT_OK(store->Check());
+  const auto set = [&](const char* value) {
+    const std::string command =
+        std::string("ALTER SYSTEM SET default_transaction_read_only = ") + value;
+    const TempFolder folder;
+    Process({"psql", url, "-c", "SET default_transaction_read_only = off", "-c", command, "-c",
+             "SELECT pg_reload_conf()"},
+            folder / "log")
+        .Stop(0);
+  };
+  set("on");
+  EXPECT_TRUE(Eventually([&] { return !store->Check().ok(); }));
+  set("off");
+  EXPECT_TRUE(Eventually([&] { return store->Check().ok(); }));
 }
 
 TEST(DatabaseTest, OtherFilesAndUrlsAreRefusedWithoutShowingAPassword) {

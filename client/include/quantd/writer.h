@@ -13,8 +13,9 @@
 namespace quantd {
 
 struct WriterOptions {
-  // Empty for a random name. A named writer that restarts skips the batches that
-  // it had committed, so it must be given the same ones in the same order.
+  // Empty for a new name, made of the job and the rank if a launcher gives them. A named writer
+  // that restarts skips the batches that it had committed, so it must be given the same ones in the
+  // same order.
   std::string name;
   // Send the tensors themselves, rather than the statistics of them.
   bool raw = false;

@@ -47,10 +47,10 @@ class Faults {
     for (const Group& group : groups_) {
       lines.push_back(group.message);
       if (group.others.empty()) continue;
-      lines.push_back(absl::StrCat("  likewise ", group.others.size(),
-                                   " more: ", absl::StrJoin(group.others, ", ")));
+      lines.push_back(
+          absl::StrCat("  likewise ", group.others.size(), " more: ", Listed(group.others)));
     }
-    return {code_, absl::StrJoin(lines, "\n")};
+    return {code_, Listed(lines, "\n")};
   }
 
  private:

@@ -18,7 +18,7 @@ namespace {
 using Start = v1::QuantizeRequest::Start;
 using Matches = decltype(Selection::rules);
 
-// Each is tried on every layer.
+// Each may be tried on every layer.
 constexpr int kMaxRules = 4096;
 
 bool HasWeightOfRank(const std::vector<v1::TensorHeader>& tensors, int min_rank) {
@@ -68,7 +68,14 @@ absl::StatusOr<Matches> MatchRules(const v1::Recipe& recipe, const Layers& layer
     const auto bare = std::make_shared<v1::Rule>(rule);
     bare->clear_match();
     const size_t before = matches.size();
-    for (const auto& [name, tensors] : layers) {
+    // Only the names between these can match, which for a rule that lists its layers are few.
+    std::string least;
+    std::string most;
+    const bool is_bounded = pattern.PossibleMatchRange(&least, &most, /*maxlen=*/128);
+    const auto end = is_bounded ? layers.upper_bound(most) : layers.end();
+    for (auto layer = is_bounded ? layers.lower_bound(least) : layers.begin(); layer != end;
+         ++layer) {
+      const auto& [name, tensors] = *layer;
       if (name.empty() || matches.contains(name) || !RE2::FullMatch(name, pattern)) continue;
       if (rule.min_rank() <= 0 || HasWeightOfRank(tensors, rule.min_rank())) matches[name] = bare;
     }

@@ -24,11 +24,13 @@ absl::Status NothingLeft(const Selection& matched, const Selection& selection) {
   std::map<std::string, std::vector<std::string>> layers;  // By reason.
   for (const auto& [layer, rule] : matched.rules)
     layers[selection.reasons.at(layer)].push_back(Quote(layer));
-  std::string text =
-      "the format takes none of the recipe's layers; change the recipe, or write raw";
+  std::vector<std::string> lines;
+  lines.reserve(layers.size());
   for (const auto& [reason, names] : layers)
-    absl::StrAppend(&text, "\n", reason, ": ", absl::StrJoin(names, ", "));
-  return absl::InvalidArgumentError(text);
+    lines.push_back(absl::StrCat(reason, ": ", Listed(names)));
+  return Invalid(
+      "the format takes none of the recipe's layers; change the recipe, or write raw\n%s",
+      Listed(lines, "\n"));
 }
 
 // Calibration names the single experts of a stack, which the model may hold whole.

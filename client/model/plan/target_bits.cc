@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <queue>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -271,8 +272,7 @@ class Chooser {
           "raise it",
           std::ceil(1000 * bits / elements) / 1000, target_bits);
     }
-    while (const std::optional<double> spent = Upgrade(target_bits * elements - bits))
-      bits += *spent;
+    bits = Spend(bits, target_bits * elements);
     RecipeBuilder builder;
     for (const Group& group : groups_)
       builder.Add(InFormat(group.rule, group.chosen).value_or(group.rule), group);
@@ -294,23 +294,45 @@ class Chooser {
     return signal > 0 ? (layer.has_output() ? layer.output().noise() : layer.noise()) / signal : 0;
   }
 
-  // Makes the change that gains most for each bit, and returns the bits that it took.
-  std::optional<double> Upgrade(double spare) {
-    Group* best = nullptr;
-    int best_format = kOwn;
-    double best_rate = 0;
-    for (Group& group : groups_) {
-      const Tradeoff& now = group.tradeoffs[group.chosen];
-      for (const auto& [format, tradeoff] : group.tradeoffs) {
-        const double cost = tradeoff.bits - now.bits;
-        const double rate = (now.loss - tradeoff.loss) / std::max(cost, 1.0);
-        if (cost <= spare && rate > best_rate)
-          std::tie(best, best_format, best_rate) = std::tuple(&group, format, rate);
-      }
+  struct Upgrade {
+    double rate = 0;  // The loss saved for each bit.
+    double cost = 0;
+    int format = kOwn;
+  };
+
+  // The change that gains most for each bit. Its rate is 0 if none both gains and fits.
+  static Upgrade BestUpgrade(const Group& group, double spare) {
+    const Tradeoff& now = group.tradeoffs.at(group.chosen);
+    Upgrade best;
+    for (const auto& [format, tradeoff] : group.tradeoffs) {
+      const double cost = tradeoff.bits - now.bits;
+      const double rate = (now.loss - tradeoff.loss) / std::max(cost, 1.0);
+      if (cost <= spare && rate > best.rate) best = {rate, cost, format};
     }
-    if (best == nullptr) return std::nullopt;
-    const int before = std::exchange(best->chosen, best_format);
-    return best->tradeoffs[best_format].bits - best->tradeoffs[before].bits;
+    return best;
+  }
+
+  // Makes the best change while one fits, and returns the bits then taken. The spare bits only
+  // shrink, so a queued rate is an upper bound, and is checked when it comes to the top.
+  double Spend(double bits, double budget) {
+    std::priority_queue<std::pair<double, int64_t>>
+        queue;  // Negated indices: the first wins a tie.
+    const auto offer = [&](int64_t index) {
+      const double rate = BestUpgrade(groups_[index], budget - bits).rate;
+      if (rate > 0) queue.emplace(rate, -index);
+    };
+    for (int64_t index = 0; index < std::ssize(groups_); ++index) offer(index);
+    while (!queue.empty()) {
+      const auto [rate, negated] = queue.top();
+      queue.pop();
+      Group& group = groups_[-negated];
+      if (const Upgrade best = BestUpgrade(group, budget - bits); best.rate == rate) {
+        group.chosen = best.format;
+        bits += best.cost;
+      }
+      offer(-negated);
+    }
+    return bits;
   }
 
   std::vector<Group> groups_;

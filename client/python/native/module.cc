@@ -146,6 +146,9 @@ struct PyClient {
           embedded = Share(std::move(started));
           return Client(embedded->InProcessChannel(), options);
         })));
+    const std::string warning = embedded != nullptr ? embedded->StoreWarning() : "";
+    if (!warning.empty() && PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), 2) != 0)
+      throw nb::python_error();
   }
 
   absl::StatusOr<v1::Report> Run(const PySession* session, const Model& model,

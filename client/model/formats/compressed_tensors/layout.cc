@@ -59,9 +59,9 @@ class Translator {
     std::vector<std::string> lines;
     lines.reserve(faults.size());
     for (const auto& [why, layers] : faults) {
-      lines.push_back(absl::StrCat("compressed-tensors ", why, ": ", absl::StrJoin(layers, ", ")));
+      lines.push_back(absl::StrCat("compressed-tensors ", why, ": ", Listed(layers)));
     }
-    if (!lines.empty()) return absl::InvalidArgumentError(absl::StrJoin(lines, "\n"));
+    if (!lines.empty()) return absl::InvalidArgumentError(Listed(lines, "\n"));
 
     for (const auto& [name, index] : left_) AddFloat(name, index);
     std::set<std::string> matrices = floats_;

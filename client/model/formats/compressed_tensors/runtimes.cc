@@ -217,7 +217,7 @@ class Judge {
       return Invalid("compressed-tensors is loaded %s; give these the rule of their partners: %s",
                      experts ? "with one format for all of a layer's experts"
                              : "by vLLM with q, k and v fused, and gate and up",
-                     absl::StrJoin(unlike_[experts], ", "));
+                     Listed({unlike_[experts].begin(), unlike_[experts].end()}));
     }
     for (const std::string& name : float_splits_) {
       Refuse(kTransformers, absl::StrCat("it fails on any quantized model whose ", name,

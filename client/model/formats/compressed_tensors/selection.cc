@@ -75,11 +75,10 @@ class Selector {
     }
     Names lines;
     for (const auto& [reason, layers] : refused) {
-      lines.push_back(
-          absl::StrCat("a rule names a layer that must stay in float, since ", reason,
-                       "; keep it out of the rule, or write raw: ", absl::StrJoin(layers, ", ")));
+      lines.push_back(absl::StrCat("a rule names a layer that must stay in float, since ", reason,
+                                   "; keep it out of the rule, or write raw: ", Listed(layers)));
     }
-    if (!lines.empty()) return absl::InvalidArgumentError(absl::StrJoin(lines, "\n"));
+    if (!lines.empty()) return absl::InvalidArgumentError(Listed(lines, "\n"));
     while (LeavePartners()) {
     }
     for (const FusedSet& set : sets_) selection_.fused.push_back(set.layers);

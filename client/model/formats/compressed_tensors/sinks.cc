@@ -19,6 +19,9 @@ namespace quantd {
 namespace formats {
 namespace {
 
+// So that its header stays within the format's 100 MB.
+constexpr size_t kMaxShardTensors = 200'000;
+
 namespace fs = std::filesystem;
 
 // In the metadata of our shards, so that no folder of another's is ever replaced.
@@ -72,8 +75,9 @@ class FolderSink : public ModelSink {
     int64_t filled = 0;
     for (const auto& [name, stored] : by_name) {
       ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(stored->header));
-      if (filled > 0 && filled + bytes > options_.max_shard_bytes &&
-          shards.back().back()->header.layer() != stored->header.layer()) {
+      const bool is_full =
+          filled + bytes > options_.max_shard_bytes || shards.back().size() >= kMaxShardTensors;
+      if (filled > 0 && is_full && shards.back().back()->header.layer() != stored->header.layer()) {
         shards.emplace_back();
         filled = 0;
       }

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <grpcpp/support/sync_stream.h>
+
+#include <optional>
+
+#include "client/observe/outbox.h"
+
+namespace quantd::client {
+
+// One stream's share of an outbox's delivery.
+class Outbox::Delivery {
+ public:
+  Delivery(Outbox& outbox, grpc::ClientContext& context, const std::stop_token& stop);
+
+  absl::Status Run();
+
+ private:
+  // For each part of a batch: its points, unless it goes whole.
+  using Points = std::vector<std::optional<std::string>>;
+
+  absl::Status Open();
+  void Read();
+  absl::Status Send();
+  // These return false once the stream has ended.
+  absl::StatusOr<bool> WriteRaw(const Message& message);
+  bool WriteReduced(Message& message);
+  bool FindPoints(const Message& message, v1::Batch& header, Points& points);
+
+  Outbox& box_;
+  grpc::ClientContext& context_;
+  const std::stop_token& stop_;
+  const std::unique_ptr<grpc::ClientReaderWriter<v1::ObserveRequest, v1::ObserveResponse>> stream_;
+  bool opened_ = false;
+  bool gives_bounds_ = false;
+  absl::Status announced_;  // The reader's, until it has ended.
+  // The last numbers that were written, and that a flush followed.
+  int64_t sent_ = 0;
+  int64_t flushed_ = 0;
+  int64_t unflushed_bytes_ = 0;
+  bool has_turn_ = false;  // The server gave it bounds, and other writers wait until it flushes.
+
+  // Guarded by the outbox's mutex.
+  bool ending_ = false;
+  std::deque<v1::Bounds> bounds_;
+};
+
+}  // namespace quantd::client

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "server/metrics.h"
+#include "server/rpc/call.h"
+#include "server/rpc/calls.h"
+#include "server/scheduling/budget.h"
+
+namespace quantd::server {
+
+// Memory for the messages that come before a call knows what it needs. It is apart from the
+// budget for calls, so that a full budget does not keep the server from answering.
+struct MessageMemory {
+  Budget received{{.capacity = int64_t{64} << 20, .spare = int64_t{16} << 20}};
+  // For messages after a stream's first, which cannot be given room before they have come.
+  Budget unforeseen{{.capacity = int64_t{64} << 20, .spare = int64_t{16} << 20}};
+  Budget parsed{{.capacity = int64_t{128} << 20, .spare = int64_t{16} << 20}};
+};
+
+// A call's messages. Each is parsed only once there is memory for it.
+class CallMessages final : public Messages {
+ public:
+  // A client that `is_streaming` may take its time over the first message.
+  CallMessages(Call& call, const char* method, bool is_streaming, MessageMemory& memory,
+               Metrics& metrics);
+
+  bool Read(google::protobuf::Message& request) override;
+  bool ReadData(google::protobuf::Message& request) override;
+  bool Await(absl::Time until, bool is_idle) override;
+  bool Write(const google::protobuf::Message& response) override;
+  bool is_proxy_safe() const override;
+
+  // As Write, but frees the response before waiting for the client to take it.
+  bool WriteLast(std::unique_ptr<google::protobuf::Message> response);
+  // Keeps the room that the first message was read into, for a response that may be as large.
+  void KeepRoom() { keeps_room_ = true; }
+  // Reads until the client has closed its side, for a few seconds and if there is room.
+  void DiscardRest();
+
+  bool has_read() const { return !is_first_; }
+  // Why a read failed, if the message had come.
+  const absl::Status& failure() const { return failure_; }
+
+ private:
+  absl::StatusOr<bool> ReadWithinBudget(google::protobuf::Message& request);
+  bool Receive(grpc::ByteBuffer& bytes);
+  bool Send(const grpc::ByteBuffer& bytes);
+  bool Succeeded(const absl::StatusOr<bool>& result);
+
+  Call& call_;
+  const char* const method_;
+  const bool is_streaming_;
+  MessageMemory& memory_;
+  Metrics& metrics_;
+  bool is_first_ = true;
+  bool keeps_room_ = false;
+  Budget::Reservation received_;
+  Budget::Reservation parsed_;
+  absl::Status failure_;
+};
+
+}  // namespace quantd::server

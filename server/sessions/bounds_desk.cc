@@ -1,0 +1,69 @@
+#include "server/sessions/bounds_desk.h"
+
+#include <cmath>
+
+#include "kernels/base/status.h"
+
+namespace quantd::server {
+namespace {
+
+constexpr size_t kMaxKeptBytes = 32 << 20;
+constexpr size_t kMaxKeptPages = 256;
+constexpr absl::Duration kKeptFor = absl::Seconds(1);
+constexpr absl::Duration kLeastWait = absl::Milliseconds(300);
+constexpr absl::Duration kWaitForWholeRanges = absl::Seconds(2);
+
+}  // namespace
+
+absl::StatusOr<Budget::Reservation> BoundsTurns::Take(const Caller& caller) {
+  // What a turn weighs is known only once it is next.
+  ASSIGN_OR_RETURN(const auto place, front_.Reserve(1, caller));
+  return turns_.Reserve(Weight(), caller);
+}
+
+int64_t BoundsTurns::Weight() const {
+  return std::max<int64_t>(1, std::llround(share_ * kMostAtOnce / kFewestAtOnce));
+}
+
+void BoundsTurns::Count(double share) {
+  share_ = std::min(share, 1.0);
+  if (Weight() > 1) outdated_until_ = absl::GetCurrentTimeNanos();
+}
+
+Company BoundsTurns::company() const {
+  return {turns_.holders(), kLeastWait + share_.load() * kWaitForWholeRanges};
+}
+
+absl::StatusOr<BoundsDesk::Page> BoundsDesk::Read(Store& store, const SessionKey& session,
+                                                  std::span<const v1::EntryKey> keys,
+                                                  absl::Time read_after) {
+  std::string name = session.text();
+  for (const v1::EntryKey& key : keys) name += '\0' + key.SerializeAsString();
+  // Of those who ask together, one reads.
+  const std::shared_ptr<Reading> reading = readings_.Get(name);
+  ASSIGN_OR_RETURN(const auto turn, reading->turn.Reserve(1, Caller::Current()));
+  {
+    const std::lock_guard lock(mutex_);
+    const auto is_good = [&, oldest = std::max(read_after, absl::Now() - kKeptFor)](
+                             const Kept& each) { return each.read > oldest && each.name == name; };
+    if (const auto found = std::ranges::find_if(kept_, is_good); found != kept_.end())
+      return found->page;
+  }
+  ASSIGN_OR_RETURN(std::vector<v1::Bounds> found, store.ReadBounds(session, keys));
+  const bool has_any =
+      std::ranges::any_of(found, [](const auto& each) { return !each.data().empty(); });
+  const auto page = std::make_shared<v1::ObserveResponse>();
+  for (v1::Bounds& bounds : found) *page->mutable_bounds()->add_bounds() = std::move(bounds);
+  if (!has_any) return page;  // The first commit will change that.
+
+  const std::lock_guard lock(mutex_);
+  kept_bytes_ +=
+      kept_.emplace_back(Kept{name, absl::Now(), page, name.size() + page->ByteSizeLong()}).bytes;
+  while (kept_bytes_ > kMaxKeptBytes || kept_.size() > kMaxKeptPages) {
+    kept_bytes_ -= kept_.front().bytes;
+    kept_.pop_front();
+  }
+  return page;
+}
+
+}  // namespace quantd::server

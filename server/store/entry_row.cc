@@ -1,0 +1,73 @@
+#include "server/store/entry_row.h"
+
+#include "absl/strings/str_cat.h"
+#include "proto/bounds.h"
+#include "proto/statistics.h"
+#include "proto/wire.h"
+#include "server/store/pieces.h"
+
+namespace quantd::server {
+
+std::string StoredName(v1::EntryKey::Role role, const std::string& layer) {
+  return absl::StrCat(wire::RoleName(role), ":", layer);
+}
+
+v1::EntryKey KeyOf(const std::string& stored_name) {
+  const size_t colon = stored_name.find(':');
+  return wire::MakeKey(
+      stored_name.substr(colon + 1),
+      wire::RoleNamed(stored_name.substr(0, colon)).value_or(v1::EntryKey::ROLE_INPUT));
+}
+
+int64_t EntryChecksum(absl::string_view name, int64_t revision, absl::string_view header,
+                      int64_t origin, int64_t point_pieces) {
+  return Checksum({Checksum({}, name), revision, origin, point_pieces}, header);
+}
+
+absl::StatusOr<EntryRow> EntryRow::From(const Row& row) {
+  EntryRow entry{.name = row[0].bytes,
+                 .id = row[1].integer,
+                 .revision = row[2].integer,
+                 .bytes = row[4].integer,
+                 .origin = row[5].integer,
+                 .point_pieces = row[6].integer,
+                 .point_bytes = row[7].integer};
+  const int64_t checksum =
+      EntryChecksum(entry.name, entry.revision, row[3].bytes, entry.origin, entry.point_pieces);
+  if (checksum != row[8].integer || !entry.header.ParseFromString(row[3].bytes))
+    return Within(entry.label(), Damaged());
+  return entry;
+}
+
+absl::Status EntryRow::Save(Transaction& sql) const {
+  const std::string described = header.SerializeAsString();
+  return sql.Execute(
+      "UPDATE entries SET revision = $1, header = $2, origin = $3, point_pieces = $4, "
+      "point_bytes = $5, checksum = $6 WHERE id = $7",
+      {revision, Blob{described}, origin, point_pieces, point_bytes,
+       EntryChecksum(name, revision, described, origin, point_pieces), id});
+}
+
+absl::StatusOr<Statistics> EntryRow::Load(Transaction& sql) const {
+  v1::StatisticsHeader without_gram = header;
+  without_gram.set_gram(false);
+  ASSIGN_OR_RETURN(const std::string arrays, ReadPiece(sql, {id, PieceKind::kArrays}));
+  ASSIGN_OR_RETURN(Statistics statistics,
+                   wire::ReadStatistics(without_gram, wire::AsBytes(arrays)));
+  if (point_pieces == 0) return statistics;
+  ASSIGN_OR_RETURN(
+      const auto pieces,
+      sql.Query("SELECT number, checksum, data FROM pieces WHERE entry = $1 AND kind = $2",
+                {id, static_cast<int64_t>(PieceKind::kPoints)}));
+  if (std::ssize(pieces) != point_pieces) return Damaged();
+  for (const Row& piece : pieces) {
+    RETURN_IF_ERROR(
+        CheckPiece({id, PieceKind::kPoints, piece[0].integer}, piece[1].integer, piece[2].bytes));
+    wire::Widen(piece[2].bytes, statistics);
+  }
+  return statistics;
+}
+
+std::string EntryRow::label() const { return wire::KeyLabel(KeyOf(name)); }
+
+}  // namespace quantd::server

@@ -1,0 +1,191 @@
+// Merges commits into their entries. Points are appended, and an entry's arrays are written again
+// only once those have piled up. Its bounds follow the arrays, so each rewrite makes later commits
+// smaller, and the next rewrite later.
+#include <random>
+
+#include "absl/strings/str_cat.h"
+#include "proto/bounds.h"
+#include "proto/statistics.h"
+#include "proto/wire.h"
+#include "server/store/entry_row.h"
+#include "server/store/pieces.h"
+
+namespace quantd::server {
+namespace {
+
+constexpr int64_t kMaxPointPieces = 64;
+
+struct Additions {
+  std::vector<const Statistics*> whole;
+  std::vector<const Delta::Widening*> widenings;
+};
+
+// Random, so that an entry that was deleted and observed again does not repeat
+// a revision. It stays below 2^53 for the sake of JSON.
+int64_t FirstRevision() {
+  std::random_device random;
+  return std::uniform_int_distribution<int64_t>(1, int64_t{1} << 52)(random);
+}
+
+absl::Status ObservedAnew() {
+  return absl::UnavailableError(
+      "it was deleted and observed anew meanwhile; send its batches again");
+}
+
+absl::Status Rewrite(Transaction& sql, const Additions& additions, absl::string_view points,
+                     EntryRow& entry) {
+  const bool is_new = entry.revision == 0;
+  const bool has_gram = entry.header.gram();
+  if (has_gram) RETURN_IF_ERROR(AddToGramPieces(sql, entry.id, is_new, additions.whole));
+  Statistics merged;
+  std::string before;
+  if (is_new) {
+    StatisticsSpec spec = additions.whole[0]->spec;
+    spec.gram = false;
+    merged = Statistics::Empty(spec);
+  } else {
+    ASSIGN_OR_RETURN(merged, entry.Load(sql));
+    if (entry.point_pieces == 0) before = wire::StatisticsData(merged);
+  }
+  for (const Statistics* addition : additions.whole) merged.Merge(*addition);
+  wire::Widen(points, merged);
+  const std::string arrays = wire::StatisticsData(merged);
+  merged.spec.gram = has_gram;
+  entry.header = wire::ToHeader(merged);
+  if (arrays == before) return absl::OkStatus();
+
+  RETURN_IF_ERROR(WritePiece(sql, {entry.id, PieceKind::kArrays}, arrays));
+  if (!is_new) {
+    RETURN_IF_ERROR(sql.Execute("DELETE FROM pieces WHERE entry = $1 AND kind IN ($2, $3)",
+                                {entry.id, static_cast<int64_t>(PieceKind::kPoints),
+                                 static_cast<int64_t>(PieceKind::kBounds)}));
+  }
+  entry.point_pieces = entry.point_bytes = 0;
+  const std::string bounds = wire::BoundsOf(merged);
+  if (bounds.empty()) return absl::OkStatus();
+  return WritePiece(sql, {entry.id, PieceKind::kBounds}, bounds);
+}
+
+absl::Status MergeInto(Transaction& sql, const Additions& additions, EntryRow& entry) {
+  ASSIGN_OR_RETURN(const StatisticsSpec spec, wire::SpecOf(entry.header));
+  std::string points;
+  std::vector<const v1::StatisticsHeader*> counted;
+  for (const Delta::Widening* widening : additions.widenings) {
+    // Otherwise the bounds that its other ranges lay within are gone.
+    if (entry.revision == 0 || widening->revision < entry.origin ||
+        widening->revision > entry.revision || widening->entry.spec != spec) {
+      return ObservedAnew();
+    }
+    points += widening->points;
+    counted.push_back(&widening->header);
+  }
+  const int64_t room = entry.header.width() * wire::kPointBytes - entry.point_bytes;
+  if (!additions.whole.empty() || std::ssize(points) > room ||
+      entry.point_pieces >= kMaxPointPieces) {
+    RETURN_IF_ERROR(Rewrite(sql, additions, points, entry));
+  } else if (!points.empty()) {
+    RETURN_IF_ERROR(WritePiece(sql, {entry.id, PieceKind::kPoints, entry.point_pieces++}, points));
+    entry.point_bytes += std::ssize(points);
+  }
+  if (!counted.empty()) wire::AddRowCounts(counted, entry.header);
+  if (entry.header.row_counts_size() > wire::kMaxItems) {
+    return Invalid(
+        "its channels would be in %d ranges with rows of their own, beyond the limit of %d; "
+        "observe wider shards",
+        entry.header.row_counts_size(), wire::kMaxItems);
+  }
+  if (entry.revision++ == 0) entry.origin = entry.revision = FirstRevision();
+  return entry.Save(sql);
+}
+
+// Finds entries for the parts of many deltas. Ranks send alike ones, which are looked up once.
+class EntryIds {
+ public:
+  explicit EntryIds(SessionScope& scope) : scope_(scope) {}
+
+  // Widenings are of entries that exist, so their names can be looked up together.
+  absl::Status LookUp(const std::vector<Delta::Widening>& widenings) {
+    std::vector<const Registration*> wanted;
+    std::vector<std::string> names;
+    for (const Delta::Widening& each : widenings) {
+      if (known_.contains({each.entry.key.role(), each.entry.key.layer()})) continue;
+      wanted.push_back(&each.entry);
+      std::ranges::move(NamesOf(each.entry), std::back_inserter(names));
+    }
+    ASSIGN_OR_RETURN(
+        const auto rows,
+        QueryEach(scope_.sql,
+                  "SELECT name, entry FROM entry_names WHERE session = $1 AND name IN ()",
+                  {scope_.id}, std::vector<Parameter>(names.begin(), names.end())));
+    std::map<std::string, int64_t> ids;
+    for (const Row& row : rows) ids[row[0].bytes] = row[1].integer;
+    for (const Registration* entry : wanted) {
+      const std::vector<std::string> own = NamesOf(*entry);
+      if (std::ranges::all_of(own,
+                              [&](const std::string& name) { return ids[name] == ids[own[0]]; }))
+        known_[{entry->key.role(), entry->key.layer()}] = {*entry, ids[own[0]]};
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int64_t> Of(const v1::EntryKey& key, const std::vector<std::string>& aliases,
+                             const StatisticsSpec& spec) {
+    auto& [last, id] = known_[{key.role(), key.layer()}];
+    if (id != 0 && last.aliases == aliases && last.spec == spec) return id;
+    last = {key, aliases, spec};
+    // The entry may have been deleted since its batches were accepted.
+    ASSIGN_OR_RETURN(const Registered entry, RegisterEntry(scope_, last));
+    if (!entry.conflict.ok()) return Within(wire::KeyLabel(key), ObservedAnew());
+    return id = entry.id;
+  }
+
+ private:
+  static std::vector<std::string> NamesOf(const Registration& entry) {
+    std::vector<std::string> names = {StoredName(entry.key.role(), entry.key.layer())};
+    for (const std::string& alias : entry.aliases)
+      names.push_back(StoredName(entry.key.role(), alias));
+    return names;
+  }
+
+  SessionScope& scope_;
+  std::map<std::pair<int, std::string>, std::pair<Registration, int64_t>> known_;
+};
+
+}  // namespace
+
+absl::Status MergeEntries(SessionScope& scope, const std::vector<const Delta*>& deltas) {
+  // In the order of the entries, so that two commits never wait for each other's locks.
+  std::map<int64_t, Additions> additions;
+  EntryIds ids(scope);
+  for (const Delta* delta : deltas) {
+    for (const auto& [name, part] : delta->parts) {
+      ASSIGN_OR_RETURN(const int64_t id, ids.Of(part.key, part.aliases, part.statistics.spec));
+      additions[id].whole.push_back(&part.statistics);
+    }
+  }
+  // Only now, since this does not check their shapes, as whole parts need.
+  for (const Delta* delta : deltas) {
+    RETURN_IF_ERROR(ids.LookUp(delta->widenings));
+    for (const Delta::Widening& each : delta->widenings) {
+      ASSIGN_OR_RETURN(const int64_t id,
+                       ids.Of(each.entry.key, each.entry.aliases, each.entry.spec));
+      additions[id].widenings.push_back(&each);
+    }
+  }
+  std::vector<Parameter> all;
+  for (const auto& [id, own] : additions) all.emplace_back(id);
+  const std::string select =
+      absl::StrCat("SELECT ", EntryRow::kColumns, " FROM entries e WHERE id IN () ORDER BY id",
+                   scope.sql.dialect().for_update);
+  ASSIGN_OR_RETURN(const auto rows, QueryEach(scope.sql, select, {}, all));
+  if (rows.size() < all.size())
+    return absl::UnavailableError("the session has just expired; try again");
+  for (const Row& row : rows) {
+    ASSIGN_OR_RETURN(EntryRow entry, EntryRow::From(row));
+    if (const absl::Status status = MergeInto(scope.sql, additions[entry.id], entry); !status.ok())
+      return Within(entry.label(), status);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace quantd::server

@@ -24,6 +24,7 @@ inline constexpr int kKeepaliveTimeoutMillis = 20'000;
 inline constexpr const char* kVersionTrailer = "quantd-version";
 // See proxy.proto for these two.
 inline constexpr const char* kProxySafeHeader = "quantd-proxy-safe";
+inline constexpr int64_t kConsumedStepBytes = int64_t{512} << 10;
 inline constexpr int64_t kMaxUnconsumedBytes = int64_t{3} << 20;
 // What gRPC and the server hold for a call that moves tensors: messages in, and one out.
 inline constexpr int64_t kStreamOverheadBytes = int64_t{8} << 20;

@@ -49,8 +49,6 @@ absl::Status CheckListening(const ServerOptions& options) {
 std::function<void(int, int)> ConfigureListening(const ServerOptions& options,
                                                  grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
-  // These serve reflection, which needs no token.
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(4));
   // Left to itself, gRPC lets the window grow. It opens further for a message that is being read.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,

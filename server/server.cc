@@ -23,6 +23,8 @@ namespace {
 
 constexpr absl::Duration kLinger = absl::Milliseconds(500);
 constexpr int64_t kSpareMemoryBytes = int64_t{64} << 20;
+constexpr int64_t kArrivingBytes = int64_t{128} << 20;
+constexpr int64_t kConnectionBytes = 128 << 10;
 // For the HTTP port, files, GPUs and gRPC itself. The store's connections come on top.
 constexpr int kKeptDescriptors = 192;
 
@@ -94,6 +96,13 @@ struct Server::Parts {
                                                     health.ok() && !acceptor->is_full());
   }
 
+  // No budget sees a message while it arrives. gRPC cuts streams off once those pass its quota.
+  void SizeQuota() {
+    grpc_quota.Resize(kArrivingBytes + memory.capacity() +
+                      kConnectionBytes * acceptor->connections() +
+                      options.stream_window * metrics.active_calls());
+  }
+
   void CheckConnections() {
     if (!acceptor->is_full()) {
       connections_fault = absl::OkStatus();
@@ -133,6 +142,7 @@ struct Server::Parts {
   std::unique_ptr<kernels::Backend> backend;
   std::unique_ptr<Resources> resources;
   std::stop_source draining;
+  grpc::ResourceQuota grpc_quota;
   std::unique_ptr<Service> service;
   std::unique_ptr<grpc::Server> grpc;
   std::unique_ptr<Listener> listener;
@@ -145,7 +155,12 @@ struct Server::Parts {
   std::list<Ticker> chores;
 };
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options,
+                                                      absl::Time deadline,
+                                                      const std::stop_token& stop) {
+  const Caller starter{.deadline = deadline};
+  const Caller::Scope scope(starter);
+  const std::stop_callback on_stop(stop, [&] { starter.signals->Cancel(); });
   RETURN_IF_ERROR(CheckListening(options));
   auto parts = std::make_unique<Parts>(options);
   ASSIGN_OR_RETURN(parts->tokens, Tokens::Open(options.tenants));
@@ -172,6 +187,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
+  // The threads serve reflection, which needs no token.
+  builder.SetResourceQuota(own.grpc_quota.SetMaxThreads(4));
   auto serve = ConfigureListening(options, builder);
   own.service = std::make_unique<Service>(options, *own.resources, *own.tokens, own.log,
                                           own.draining.get_token(), builder);
@@ -187,6 +204,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
     own.acceptor = std::make_unique<Acceptor>(
         *own.listener, MaxConnections(kKeptDescriptors + options.store_connections),
         std::move(serve));
+    own.SizeQuota();
+    own.AddChore(absl::Milliseconds(250), [&own] { own.SizeQuota(); });
     own.AddChore(absl::Milliseconds(500), [&own] { own.CheckStore(); });
     own.AddChore(absl::Seconds(1), [&own] {
       own.ReloadSecrets();

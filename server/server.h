@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <stop_token>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -60,7 +61,10 @@ struct ServerOptions {
 
 class Server {
  public:
-  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
+  // A wait for its store ends at the `deadline`, or on `stop`.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options,
+                                                       absl::Time deadline = absl::InfiniteFuture(),
+                                                       const std::stop_token& stop = {});
 
   // Drains, unless that has been done.
   ~Server();

@@ -116,7 +116,7 @@ absl::StatusOr<Client> Service::Connect(bool sessions) {
   }
   server::ServerOptions own = embedded;
   if (!sessions && own.store.empty()) own.store = "sqlite::memory:";
-  ASSIGN_OR_RETURN(server_, server::EmbeddedServer::Start(own));
+  ASSIGN_OR_RETURN(server_, server::EmbeddedServer::Start(own, call.deadline, call.stop));
   if (const std::string warning = server_->StoreWarning(); !warning.empty())
     std::cerr << "quantctl: warning: " << warning << "\n";
   // Nothing comes back in this process: a full disk stays full.

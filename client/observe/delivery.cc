@@ -80,13 +80,14 @@ void Outbox::Delivery::Read() {
     }
     const std::lock_guard lock(box_.mutex_);
     ending_ = ending_ || response.draining();
+    consumed_ = std::max(consumed_, response.consumed().bytes());
     if (response.has_ack()) box_.Acknowledge(response.ack());
     for (v1::Bounds& each : *response.mutable_bounds()->mutable_bounds())
       bounds_.push_back(std::move(each));
     box_.changed_.notify_all();
   }
   const std::lock_guard lock(box_.mutex_);
-  ending_ = true;
+  ending_ = has_ended_ = true;
   box_.changed_.notify_all();
 }
 
@@ -125,15 +126,29 @@ absl::Status Outbox::Delivery::Send() {
       continue;
     }
     lock.unlock();
-    if (!stream_->Write(request) || request.has_finish()) break;
+    if (!Write(request) || request.has_finish()) break;
   }
   return absl::OkStatus();
 }
 
+bool Outbox::Delivery::Write(const v1::ObserveRequest& request) {
+  const auto bytes = static_cast<int64_t>(request.ByteSizeLong());
+  std::unique_lock lock(box_.mutex_);
+  const auto has_room = [&] {
+    const int64_t ahead = written_ - consumed_;
+    return !gives_bounds_ || has_ended_ || ahead < wire::kConsumedStepBytes ||
+           ahead + bytes <= wire::kMaxUnconsumedBytes;
+  };
+  if (!WaitUntil(box_.changed_, lock, {.stop = stop_}, has_room).ok()) return false;
+  lock.unlock();
+  written_ += bytes;
+  return stream_->Write(request);
+}
+
 absl::StatusOr<bool> Outbox::Delivery::WriteRaw(const Message& message) {
-  if (!stream_->Write(message.header)) return false;
+  if (!Write(message.header)) return false;
   for (const v1::ObserveRequest& chunk : message.chunks) {
-    if (!stream_->Write(chunk)) return false;
+    if (!Write(chunk)) return false;
   }
   v1::ObserveRequest chunk;
   for (int64_t offset = 0; message.chunks.empty() && offset < message.bytes;
@@ -142,7 +157,7 @@ absl::StatusOr<bool> Outbox::Delivery::WriteRaw(const Message& message) {
     if (message.lent == nullptr) return absl::AbortedError("the batch was withdrawn");
     RETURN_IF_ERROR(ReadChunk(*message.lent, offset, message.bytes, chunk));
     lock.unlock();
-    if (!stream_->Write(chunk)) return false;
+    if (!Write(chunk)) return false;
   }
   return true;
 }
@@ -156,7 +171,7 @@ bool Outbox::Delivery::WriteReduced(Message& message) {
     return false;
   message.went_as_points |=
       std::ranges::any_of(points, [](const auto& each) { return each.has_value(); });
-  if (!stream_->Write(request)) return false;
+  if (!Write(request)) return false;
 
   std::string& chunk = *request.mutable_data();
   for (size_t part = 0; part < points.size(); ++part) {
@@ -167,11 +182,11 @@ bool Outbox::Delivery::WriteReduced(Message& message) {
       chunk.append(piece.data(), piece.size());
       rest.remove_prefix(piece.size());
       if (std::ssize(chunk) < wire::kChunkBytes) continue;
-      if (!stream_->Write(request)) return false;
+      if (!Write(request)) return false;
       chunk.clear();
     }
   }
-  return chunk.empty() || stream_->Write(request);
+  return chunk.empty() || Write(request);
 }
 
 bool Outbox::Delivery::FindPoints(const Message& message, v1::Batch& header, Points& points) {
@@ -186,7 +201,7 @@ bool Outbox::Delivery::FindPoints(const Message& message, v1::Batch& header, Poi
     channels += spec.width;
   }
   if (channels < kLeastBoundedChannels) return true;
-  if (!stream_->Write(request)) return false;
+  if (!Write(request)) return false;
   for (const int part : asked) {
     std::unique_lock lock(box_.mutex_);
     const auto has_news = [this] { return ending_ || !bounds_.empty(); };

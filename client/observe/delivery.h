@@ -23,6 +23,7 @@ class Outbox::Delivery {
   void Read();
   absl::Status Send();
   // These return false once the stream has ended.
+  bool Write(const v1::ObserveRequest& request);
   absl::StatusOr<bool> WriteRaw(const Message& message);
   bool WriteReduced(Message& message);
   bool FindPoints(const Message& message, v1::Batch& header, Points& points);
@@ -38,10 +39,13 @@ class Outbox::Delivery {
   int64_t sent_ = 0;
   int64_t flushed_ = 0;
   int64_t unflushed_bytes_ = 0;
+  int64_t written_ = 0;
   bool has_turn_ = false;  // The server gave it bounds, and other writers wait until it flushes.
 
   // Guarded by the outbox's mutex.
-  bool ending_ = false;
+  bool ending_ = false;  // The server has asked for that, or has ended the stream itself.
+  bool has_ended_ = false;
+  int64_t consumed_ = 0;  // Of the bytes written.
   std::deque<v1::Bounds> bounds_;
 };
 

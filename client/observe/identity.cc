@@ -33,19 +33,28 @@ absl::string_view Variable(const char* name) { return absl::NullSafeStringView(s
 
 std::string Plain(absl::string_view text) { return Abridge(Printable(text), 200); }
 
-// "JOB/RANK", in a job of more than one.
-std::optional<std::string> JobAndRank() {
-  absl::string_view job = Variable("TORCHELASTIC_RUN_ID");
-  if (job.empty() || job == "none") job = Variable("SLURM_JOB_ID");
+// A forked process has its parent's variables, but is not that rank.
+const pid_t kFirstProcess = getpid();
+
+// In a job of more than one.
+std::optional<int> Rank() {
   for (const Launcher& launcher : kLaunchers) {
     int rank = 0;
     int ranks = 0;
     if (absl::SimpleAtoi(Variable(launcher.rank), &rank) &&
-        absl::SimpleAtoi(Variable(launcher.ranks), &ranks) && ranks > 1) {
-      return absl::StrCat(job.empty() ? "job" : Plain(job), "/", rank);
+        absl::SimpleAtoi(Variable(launcher.ranks), &ranks) && ranks > 1 &&
+        getpid() == kFirstProcess) {
+      return rank;
     }
   }
   return std::nullopt;
+}
+
+// Without an id, by the launcher's process, which outlasts the ranks that it restarts.
+std::string Job() {
+  absl::string_view job = Variable("TORCHELASTIC_RUN_ID");
+  if (job.empty() || job == "none") job = Variable("SLURM_JOB_ID");
+  return job.empty() ? absl::StrCat("pid", getppid()) : Plain(job);
 }
 
 uint64_t CommandDigest() {
@@ -67,11 +76,11 @@ void Identify(const std::string& name, v1::ObserveRequest::Open& open) {
   std::array<char, 256> host{};
   if (gethostname(host.data(), host.size() - 1) == 0) open.set_host(Plain(host.data()));
   open.set_writer(name.empty() ? wire::RandomName() : name);
-  const std::optional<std::string> rank = JobAndRank();
+  const std::optional<int> rank = Rank();
   if (!name.empty() || !rank) return;
-  open.set_writer(absl::StrCat(*rank, "/", open.writer().substr(0, 12)));
-  open.set_rank(
-      absl::StrCat(*rank, "/", absl::Hex(CommandDigest()), "/", CountWriter(open.session())));
+  open.set_writer(absl::StrCat(Job(), "/", *rank, "/", open.writer().substr(0, 12)));
+  open.set_rank(absl::StrCat(*rank, "/", CountWriter(open.session())));
+  open.set_launch(absl::StrCat(Job(), "/", absl::Hex(CommandDigest())));
 }
 
 }  // namespace quantd::client

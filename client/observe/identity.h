@@ -10,9 +10,9 @@ namespace quantd::client {
 //
 // Without a `name` of its own, a writer under torchrun, Slurm or Open MPI is called
 // JOB/RANK/RANDOM. The random part keeps it from resuming an earlier one, and so from skipping
-// batches that are new. Its `rank` tells the session that it stands for the same writer all the
-// same: that of the same job, rank and command line, and with as many unnamed writers of the
-// session before it in its process.
+// batches that are new. That it stands for an earlier one is told by its rank, with the number of
+// unnamed writers of the session before it in its process; and by its launch, which is the job and
+// the command line.
 void Identify(const std::string& name, v1::ObserveRequest::Open& open);
 
 }  // namespace quantd::client

@@ -59,6 +59,7 @@ absl::StatusOr<std::unique_ptr<Outbox>> Outbox::Open(std::shared_ptr<Connection>
   open.mutable_session()->set_name(session.name());
   open.mutable_session()->set_incarnation(session.incarnation());
   Identify(writer, open);
+  open.set_paced(true);
   open.set_instance(wire::RandomName());
   *open.mutable_lease() = wire::ToProto(kLease);
   std::unique_ptr<Outbox> box(new Outbox(std::move(connection), std::move(open), max_bytes));

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <random>
 
+#include "absl/strings/match.h"
 #include "client/model/plan/waiting.h"
 #include "kernels/base/status.h"
 #include "proto/transport/grpc_status.h"
@@ -40,8 +41,11 @@ void Pause(absl::Duration longest, const CallOptions& call) {
 }  // namespace
 
 absl::Status Outcome(const grpc::ClientContext& context, const grpc::Status& status) {
-  // gRPC reports a stream that was reset as INTERNAL.
-  if (status.error_code() == grpc::StatusCode::INTERNAL &&
+  // gRPC reports a stream that was reset as INTERNAL, or if its buffers were full as
+  // RESOURCE_EXHAUSTED.
+  const bool was_shed = status.error_code() == grpc::StatusCode::RESOURCE_EXHAUSTED &&
+                        absl::StrContains(status.error_message(), "RST_STREAM");
+  if ((status.error_code() == grpc::StatusCode::INTERNAL || was_shed) &&
       !context.GetServerTrailingMetadata().contains(wire::kVersionTrailer)) {
     return absl::UnavailableError(status.error_message());
   }

@@ -14,6 +14,7 @@ void Call::Operation::Complete(bool succeeded) {
   const std::shared_ptr<Call> call = std::move(call_);
   if (on_complete_) on_complete_(succeeded);
   succeeded_ = succeeded;
+  completed_ = absl::Now();
   is_pending_ = false;
   call->caller_.signals->event.Set();
 }
@@ -45,17 +46,21 @@ void Call::Expect(const Patience& patience,
 bool Call::Await(const Operation& operation, absl::Time until) {
   if (!operation.is_pending_) return true;
   absl::Duration left = patience_.stall - silence_;
-  if (caller_.keeps_others_waiting()) left = std::min(left, patience_.progress - arrears_);
+  const bool is_in_the_way = caller_.keeps_others_waiting();
+  if (is_in_the_way) left = std::min(left, patience_.progress - arrears_);
   if (left <= absl::ZeroDuration() && !std::exchange(has_stalled_, true)) {
     caller_.signals->Cancel();
     context_.TryCancel();
   }
   const absl::Time started = absl::Now();
   caller_.signals->event.Wait(has_stalled_ ? until : std::min(until, started + left));
-  const absl::Duration waited = absl::Now() - started;
+  // The time that it then waited for a thread is not the client's fault.
+  const bool is_complete = !operation.is_pending_;
+  const absl::Duration waited =
+      std::max(started, is_complete ? operation.completed_ : absl::Now()) - started;
   silence_ += waited;
-  arrears_ += waited;
-  return !operation.is_pending_;
+  if (is_in_the_way) arrears_ += waited;
+  return is_complete;
 }
 
 void Call::Credit(size_t bytes) {
@@ -85,11 +90,17 @@ bool Call::Read(grpc::ByteBuffer& message) {
   return true;
 }
 
-bool Call::Write(const grpc::ByteBuffer& message) {
-  stream_.Write(message, Begin(write_));
+bool Call::AwaitWrite() {
   while (!Await(write_, absl::InfiniteFuture())) continue;
-  Credit(message.Length());
+  Credit(std::exchange(writing_bytes_, 0));
   return write_.succeeded_;
+}
+
+bool Call::Write(const grpc::ByteBuffer& message) {
+  if (writing_bytes_ > 0 && !AwaitWrite()) return false;
+  writing_bytes_ = std::max<size_t>(message.Length(), 1);
+  stream_.Write(message, Begin(write_));
+  return writing_bytes_ <= kUncountedBytes || AwaitWrite();
 }
 
 bool Call::WasCancelled() {
@@ -100,6 +111,9 @@ bool Call::WasCancelled() {
   return caller_.is_cancelled();
 }
 
-void Call::Finish(const grpc::Status& status) { stream_.Finish(status, Begin(finish_)); }
+void Call::Finish(const grpc::Status& status) {
+  if (writing_bytes_ > 0) AwaitWrite();
+  stream_.Finish(status, Begin(finish_));
+}
 
 }  // namespace quantd::server

@@ -12,6 +12,9 @@
 
 namespace quantd::server {
 
+// What a call may hold of a message without reserving it.
+inline constexpr int64_t kUncountedBytes = 32 << 10;
+
 // How long the server waits for a client.
 struct Patience {
   absl::Duration stall;  // For any one message.
@@ -36,6 +39,7 @@ class Call : public std::enable_shared_from_this<Call> {
     std::function<void(bool)> on_complete_;
     std::atomic<bool> is_pending_ = false;
     bool succeeded_ = false;
+    absl::Time completed_;
   };
 
   // Makes a call that has yet to arrive. `request` asks gRPC for it, with that tag. `on_arrival`
@@ -59,9 +63,9 @@ class Call : public std::enable_shared_from_this<Call> {
   bool AwaitMessage(absl::Time until, bool is_idle = false);
   // False once the client has no more, or has gone.
   bool Read(grpc::ByteBuffer& message);
-  // False once the client has gone.
+  // False once the client has gone. It does not wait for a small message to be taken.
   bool Write(const grpc::ByteBuffer& message);
-  // Does not wait.
+  // Waits only if something has been written.
   void Finish(const grpc::Status& status);
 
  private:
@@ -69,6 +73,7 @@ class Call : public std::enable_shared_from_this<Call> {
 
   void* Begin(Operation& operation);
   bool Await(const Operation& operation, absl::Time until);
+  bool AwaitWrite();
   void Credit(size_t bytes);
 
   const Patience patience_;
@@ -77,7 +82,8 @@ class Call : public std::enable_shared_from_this<Call> {
   Stream stream_{&context_};
   Operation arrival_, end_, read_, write_, finish_;
   grpc::ByteBuffer incoming_;
-  bool is_reading_ = false;  // From ReadAhead until Read.
+  size_t writing_bytes_ = 0;  // From Write until AwaitWrite.
+  bool is_reading_ = false;   // From ReadAhead until Read.
   bool is_exhausted_ = false;
   bool has_stalled_ = false;
   absl::Duration silence_;

@@ -12,15 +12,13 @@ namespace {
 
 using google::protobuf::Message;
 
-// What a call may hold of either kind of memory without reserving it.
-constexpr int64_t kFreeBytes = 32 << 10;
-// How long room is kept for a stream's first message, which an idle client may never send.
+// How long room is kept for a call's first message, which an idle client may never send.
 constexpr absl::Duration kFirstMessageWait = absl::Milliseconds(100);
 // A later message may wait while its call holds other memory, and so not for ever.
 constexpr absl::Duration kLaterMessageWait = absl::Minutes(1);
 constexpr absl::Duration kCloseTimeout = absl::Seconds(5);
 
-int64_t Charged(int64_t bytes) { return bytes > kFreeBytes ? bytes : 0; }
+int64_t Charged(int64_t bytes) { return bytes > kUncountedBytes ? bytes : 0; }
 
 absl::StatusOr<int64_t> CheckedParsedSize(grpc::ByteBuffer& bytes, const Message& prototype,
                                           int64_t limit) {
@@ -46,13 +44,8 @@ grpc::ByteBuffer Serialized(const Message& message) {
 
 }  // namespace
 
-CallMessages::CallMessages(Call& call, const char* method, bool is_streaming, MessageMemory& memory,
-                           Metrics& metrics)
-    : call_(call),
-      method_(method),
-      is_streaming_(is_streaming),
-      memory_(memory),
-      metrics_(metrics) {}
+CallMessages::CallMessages(Call& call, const char* method, MessageMemory& memory, Metrics& metrics)
+    : call_(call), method_(method), memory_(memory), metrics_(metrics) {}
 
 bool CallMessages::Read(Message& request) { return Succeeded(ReadWithinBudget(request)); }
 
@@ -63,7 +56,7 @@ absl::StatusOr<bool> CallMessages::ReadWithinBudget(Message& request) {
   if (is_first) {
     ASSIGN_OR_RETURN(received_, memory_.received.Reserve(wire::kMaxMessageBytes, call_.caller()));
     const absl::Time until = absl::Now() + kFirstMessageWait;
-    while (is_streaming_ && received_.amount() > 0 && !call_.AwaitMessage(until)) {
+    while (received_.amount() > 0 && !call_.AwaitMessage(until)) {
       if (absl::Now() >= until) received_ = {};
     }
   }
@@ -78,8 +71,10 @@ absl::StatusOr<bool> CallMessages::ReadWithinBudget(Message& request) {
 
   ASSIGN_OR_RETURN(const int64_t size, CheckedParsedSize(bytes, request, wire::kMaxParsedBytes));
   const absl::Time give_up = is_first ? absl::InfiniteFuture() : absl::Now() + kLaterMessageWait;
+  Budget& budget = is_first ? memory_.parsed_first : memory_.parsed_later;
   // Twice, since most handlers make a copy.
-  ASSIGN_OR_RETURN(parsed_, memory_.parsed.Reserve(Charged(2 * size), caller, give_up));
+  ASSIGN_OR_RETURN(parsed_,
+                   budget.Reserve(std::min(Charged(2 * size), budget.capacity()), caller, give_up));
   RETURN_IF_ERROR(Parse(bytes, request));
   if (!keeps_room_) received_ = {};
   return true;
@@ -90,7 +85,7 @@ bool CallMessages::ReadData(Message& request) {
   if (!Receive(bytes)) return false;
   call_.ReadAhead();  // The window is small, so the client can send only what is asked for.
   absl::Status status =
-      CheckedParsedSize(bytes, request, wire::kMaxMessageBytes + kFreeBytes).status();
+      CheckedParsedSize(bytes, request, wire::kMaxMessageBytes + kUncountedBytes).status();
   if (status.ok()) status = Parse(bytes, request);
   return Succeeded(status.ok() ? absl::StatusOr<bool>(true) : status);
 }
@@ -119,7 +114,7 @@ void CallMessages::DiscardRest() {
   if (call_.is_exhausted()) return;
   const absl::Time give_up = absl::Now() + kCloseTimeout;
   const auto room =
-      memory_.received.Reserve(wire::kMaxMessageBytes, call_.caller().Finishing(), give_up);
+      memory_.discarded.Reserve(wire::kMaxMessageBytes, call_.caller().Finishing(), give_up);
   for (grpc::ByteBuffer rest; room.ok() && absl::Now() < give_up;) {
     if (call_.AwaitMessage(give_up) && !call_.Read(rest)) return;
   }

@@ -10,18 +10,22 @@ namespace quantd::server {
 // Memory for the messages that come before a call knows what it needs. It is apart from the
 // budget for calls, so that a full budget does not keep the server from answering.
 struct MessageMemory {
-  Budget received{{.capacity = int64_t{64} << 20, .spare = int64_t{16} << 20}};
-  // For messages after a stream's first, which cannot be given room before they have come.
-  Budget unforeseen{{.capacity = int64_t{64} << 20, .spare = int64_t{16} << 20}};
-  Budget parsed{{.capacity = int64_t{128} << 20, .spare = int64_t{16} << 20}};
+  static Budget OfMiB(int64_t size) {
+    return Budget({.capacity = size << 20, .spare = size << 17});
+  }
+
+  Budget received = OfMiB(64);    // Room to read a call's first message into.
+  Budget unforeseen = OfMiB(64);  // For messages that came later, with no room made.
+  Budget discarded = OfMiB(32);   // For reading those of calls that have ended.
+  Budget parsed_first = OfMiB(128);
+  // Apart, since a first message may be held while its call waits for writers to send these.
+  Budget parsed_later = OfMiB(64);
 };
 
 // A call's messages. Each is parsed only once there is memory for it.
 class CallMessages final : public Messages {
  public:
-  // A client that `is_streaming` may take its time over the first message.
-  CallMessages(Call& call, const char* method, bool is_streaming, MessageMemory& memory,
-               Metrics& metrics);
+  CallMessages(Call& call, const char* method, MessageMemory& memory, Metrics& metrics);
 
   bool Read(google::protobuf::Message& request) override;
   bool ReadData(google::protobuf::Message& request) override;
@@ -48,7 +52,6 @@ class CallMessages final : public Messages {
 
   Call& call_;
   const char* const method_;
-  const bool is_streaming_;
   MessageMemory& memory_;
   Metrics& metrics_;
   bool is_first_ = true;

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "kernels/base/status.h"
 #include "proto/statistics.h"
 #include "proto/wire.h"
@@ -7,13 +9,19 @@
 namespace quantd::server {
 namespace {
 
+// A client that is not paced sends on while its batch waits for memory. Behind a proxy that blocks
+// its whole connection, with the calls that hold the memory. So it queues before it may send.
+constexpr int64_t kUnpacedRoomBytes = 2 * wire::kStreamOverheadBytes;
+constexpr absl::Duration kUnpacedWait = absl::Milliseconds(500);
+
 // An open Observe stream.
 class ObserveCall {
  public:
-  ObserveCall(Ingest& ingest, const Caller& caller, Messages& stream)
+  ObserveCall(Ingest& ingest, const Caller& caller, Messages& stream, bool is_paced)
       : ingest_(ingest),
         caller_(caller),
         stream_(stream),
+        is_paced_(is_paced),
         acknowledged_(ingest.status().committed()) {}
 
   absl::Status Run() {
@@ -21,6 +29,7 @@ class ObserveCall {
       RETURN_IF_ERROR(AwaitMessage(/*is_idle=*/true));
       v1::ObserveRequest request;
       if (!stream_.Read(request)) return Commit(/*asked=*/false, /*finish=*/false);
+      RETURN_IF_ERROR(Consume(request));
       RETURN_IF_ERROR(Handle(request));
     }
   }
@@ -38,13 +47,22 @@ class ObserveCall {
     return absl::OkStatus();
   }
 
+  absl::Status Consume(const v1::ObserveRequest& request) {
+    consumed_ += static_cast<int64_t>(request.ByteSizeLong());
+    if (!is_paced_ || consumed_ - credit_.consumed().bytes() < wire::kConsumedStepBytes)
+      return absl::OkStatus();
+    credit_.mutable_consumed()->set_bytes(consumed_);
+    return Sent(stream_.Write(credit_));
+  }
+
   absl::Status Add(const v1::Batch& batch) {
     if (!batch.parts().empty()) last_key_ = batch.parts().rbegin()->key();
     v1::ObserveRequest data;
     return ingest_.Add(batch, [&]() -> absl::StatusOr<Bytes> {
       RETURN_IF_ERROR(AwaitMessage(/*is_idle=*/false));
-      if (stream_.ReadData(data) && data.has_data()) return wire::AsBytes(data.data());
-      return absl::OutOfRangeError("no more data");
+      if (!stream_.ReadData(data) || !data.has_data()) return absl::OutOfRangeError("no more data");
+      RETURN_IF_ERROR(Consume(data));
+      return wire::AsBytes(data.data());
     });
   }
 
@@ -89,6 +107,9 @@ class ObserveCall {
   Ingest& ingest_;
   const Caller& caller_;
   Messages& stream_;
+  const bool is_paced_;
+  int64_t consumed_ = 0;
+  v1::ObserveResponse credit_;
   v1::EntryKey last_key_;
   int64_t acknowledged_;
   bool told_to_leave_ = false;
@@ -101,13 +122,20 @@ absl::Status ServeObserve(Resources& resources, const Caller& caller, Messages& 
   if (!stream.Read(first) || !first.has_open()) {
     return Invalid("the first message must be `open`; name the session and the writer");
   }
+  const bool is_paced = first.open().paced();
+  const bool may_block_a_proxy = stream.is_proxy_safe() && !is_paced;
+  if (may_block_a_proxy) {
+    const int64_t room = std::min(kUnpacedRoomBytes, resources.memory.capacity());
+    RETURN_IF_ERROR(resources.memory.Reserve(room, caller).status());
+  }
   ASSIGN_OR_RETURN(const auto ingest, Ingest::Open(resources, caller, first.open()));
+  if (may_block_a_proxy) ingest->LimitWaits(kUnpacedWait);
   v1::ObserveRequest().Swap(&first);
   v1::ObserveResponse response;
   *response.mutable_opened() = ingest->status();
   response.set_gives_bounds(true);
   RETURN_IF_ERROR(Sent(stream.Write(response)));
-  absl::Status status = ObserveCall(*ingest, caller, stream).Run();
+  absl::Status status = ObserveCall(*ingest, caller, stream, is_paced).Run();
   if (absl::IsInvalidArgument(status)) ingest->Discard();
   return status;
 }

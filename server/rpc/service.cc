@@ -24,6 +24,8 @@ namespace {
 constexpr int kMaxCallThreads = 48;
 // Calls without a good token share what a tenant would have. No real one can have this name.
 constexpr const char* kStrangers = "/";
+// Beyond these, they are refused with no fiber, and so with no line in the log.
+constexpr int kMaxStrangers = 256;
 
 LogLevel LevelOf(const absl::Status& status) {
   if (status.ok()) return LogLevel::kInfo;
@@ -111,6 +113,11 @@ class Service::Impl final : public grpc::Service {
     const absl::string_view method = handler.method;
     const bool is_limited = method != "GetServerInfo" && method != "RenewWriter";
     const absl::StatusOr<Tenant> tenant = tokens_.Enter(Authorization(call->context()), is_limited);
+    if (!tenant.ok() && strangers_ >= kMaxStrangers) {
+      resources_.metrics.BeginCall(handler.method);
+      resources_.metrics.EndCall(handler.method, tenant.status().code(), absl::ZeroDuration());
+      return tenant.status();
+    }
     Caller& caller = call->caller();
     caller.tenant = tenant.value_or(Tenant{kStrangers});
     caller.draining = draining_;
@@ -121,7 +128,9 @@ class Service::Impl final : public grpc::Service {
             return absl::OkStatus();
           });
           if (!escaped.ok()) call->context().TryCancel();
+          if (!entry.ok()) --strangers_;
         });
+    if (status.ok() && !tenant.ok()) ++strangers_;
     if (!status.ok() && tenant.ok()) tokens_.Leave(*tenant);
     return status;
   }
@@ -133,8 +142,7 @@ class Service::Impl final : public grpc::Service {
     const std::string peer = call.context().peer();  // A cancelled call has forgotten it.
     resources_.metrics.BeginCall(handler.method);
     const std::stop_callback on_drain(draining_, [&] { caller.signals->event.Set(); });
-    CallMessages messages(call, handler.method, handler.is_streaming(), message_memory_,
-                          resources_.metrics);
+    CallMessages messages(call, handler.method, message_memory_, resources_.metrics);
     absl::Status status = Guarded([&] {
       if (draining_.stop_requested())
         return absl::UnavailableError("the server is stopping; try again");
@@ -181,6 +189,7 @@ class Service::Impl final : public grpc::Service {
   const Log& log_;
   const std::stop_token draining_;
   MessageMemory message_memory_;
+  std::atomic<int> strangers_ = 0;
   std::deque<std::string> paths_;
   std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues_;
   std::vector<std::jthread> pollers_;

@@ -11,8 +11,6 @@
 namespace quantd::server {
 namespace {
 
-constexpr int64_t kCreditBytes = int64_t{512} << 10;
-
 // Checks that chunks bring exactly the plan's inputs, in order.
 class InputOrder {
  public:
@@ -90,7 +88,8 @@ absl::Status ExchangeTensors(Messages& stream, const Plan& plan, const Job& job,
     if (!stream.ReadData(request)) return order.Ended();
     RETURN_IF_ERROR(accept());
     consumed += std::ssize(request.chunk().data());
-    if (stream.is_proxy_safe() && consumed - credit.consumed().bytes() >= kCreditBytes) {
+    if (stream.is_proxy_safe() &&
+        consumed - credit.consumed().bytes() >= wire::kConsumedStepBytes) {
       credit.mutable_consumed()->set_bytes(consumed);
       RETURN_IF_ERROR(Sent(stream.Write(credit)));
     }
@@ -141,7 +140,8 @@ absl::Status AdmitAndRun(Resources& resources, const Caller& caller, Messages& s
   if (dry_run) return Sent(stream.Write(admitted));
   ASSIGN_OR_RETURN(const auto reservation,
                    Within(label, resources.memory.Reserve(admission.reserved_bytes(), caller)));
-  ASSIGN_OR_RETURN(auto of_device, Within(label, resources.backend.NewStream(plan.gpu_bytes())));
+  ASSIGN_OR_RETURN(auto of_device,
+                   Within(label, resources.NewStream(resources.backend, plan.gpu_bytes(), caller)));
   ASSIGN_OR_RETURN(auto of_host, resources.backend.host().NewStream(plan.host_bytes()));
   const auto is_cancelled = [&caller] { return caller.is_cancelled(); };
   kernels::CancellableStream device(std::move(of_device), is_cancelled);

@@ -104,11 +104,13 @@ absl::StatusOr<std::unique_ptr<Ingest>> Ingest::Open(Resources& resources, const
                                                      const v1::ObserveRequest::Open& open) {
   ASSIGN_OR_RETURN(SessionKey key, CheckedSession(caller, open.session()));
   RETURN_IF_ERROR(wire::CheckName("writer", open.writer()));
-  for (const auto& [what, name] :
-       {std::pair{"instance", &open.instance()}, {"host", &open.host()}, {"rank", &open.rank()}}) {
+  for (const auto& [what, name] : {std::pair{"instance", &open.instance()},
+                                   {"host", &open.host()},
+                                   {"rank", &open.rank()},
+                                   {"launch", &open.launch()}}) {
     if (!name->empty()) RETURN_IF_ERROR(wire::CheckName(what, *name));
   }
-  const Lease lease{open.host(), open.rank(), wire::FromProto(open.lease())};
+  const Lease lease{open.host(), open.rank(), wire::FromProto(open.lease()), open.launch()};
   if (lease.duration < absl::ZeroDuration() || lease.duration > kLongestLease) {
     return Invalid("the lease is %s; give up to %s, or none", absl::FormatDuration(lease.duration),
                    absl::FormatDuration(kLongestLease));
@@ -249,7 +251,7 @@ absl::StatusOr<Budget::Reservation> Ingest::Reserve(int64_t bytes) {
     }
     RETURN_IF_ERROR(Commit(/*finish=*/false));
   }
-  return memory.Reserve(bytes, caller_);
+  return memory.Reserve(bytes, caller_, absl::Now() + longest_wait_);
 }
 
 absl::Status Ingest::Reduce(std::vector<Part>& parts, const NextData& next) {
@@ -280,9 +282,9 @@ absl::Status Ingest::Reduce(std::vector<Part>& parts, const NextData& next) {
     } else if (!part.observer) {
       ASSIGN_OR_RETURN(part.statistics, wire::ReadStatistics(part.given->reduced(), reader));
     } else if (!part.observer->empty()) {
-      ASSIGN_OR_RETURN(
-          const auto stream,
-          part.observer->BackendFor(resources_.backend).NewStream(part.observer->device_bytes()));
+      ASSIGN_OR_RETURN(const auto stream,
+                       resources_.NewStream(part.observer->BackendFor(resources_.backend),
+                                            part.observer->device_bytes(), caller_));
       ASSIGN_OR_RETURN(part.statistics, part.observer->Run(*stream, [&](int64_t size) {
         return reader.Next(size);
       }));

@@ -20,6 +20,9 @@ class Ingest {
   static absl::StatusOr<std::unique_ptr<Ingest>> Open(Resources& resources, const Caller& caller,
                                                       const v1::ObserveRequest::Open& open);
 
+  // A batch then gets Unavailable, rather than wait longer for memory.
+  void LimitWaits(absl::Duration longest) { longest_wait_ = longest; }
+
   // Waits for the writer's turn, and passes pages of bounds to `send`.
   absl::Status SendBounds(const v1::ObserveRequest::AskBounds& request,
                           absl::FunctionRef<absl::Status(const v1::ObserveResponse&)> send);
@@ -61,6 +64,7 @@ class Ingest {
   const Caller& caller_;
   const SessionKey session_;
   const bool ragged_;
+  absl::Duration longest_wait_ = absl::InfiniteDuration();
   v1::WriterStatus status_;
 
   Delta delta_;

@@ -10,13 +10,15 @@ using v1::WriterStatus;
 // The states, and beside them that of an open writer which is not waited for.
 constexpr int64_t kLost = -1;
 
-// A writer whose lease has run out may yet be resumed. So it counts as lost only if another may
-// stand in for it: one that has started since, or any, in a session that expects a number ($3).
+// A writer whose lease has run out is lost only if another stands in for it, as its data would
+// otherwise be missed. That is a later one of its rank. If it has none, it is whichever makes up
+// the number that the session expects ($3).
 std::string Standing() {
   return absl::StrCat(
       "CASE WHEN state = ", WriterStatus::STATE_OPEN,
-      " AND lease > 0 AND active + lease < $2 AND (replaced = 1 OR $3 > 0 OR active < "
-      "(SELECT MAX(started) FROM writers WHERE session = $1)) THEN ",
+      " AND lease > 0 AND active + lease < $2 AND (replaced = 1 OR (job_rank = '' AND $3 > 0) OR "
+      "(job_rank <> '' AND EXISTS (SELECT 1 FROM writers later WHERE later.session = $1 AND "
+      "later.job_rank = writers.job_rank AND later.started > writers.active))) THEN ",
       kLost, " ELSE state END");
 }
 

@@ -206,6 +206,9 @@ absl::Status PostgresConnection::Failure(const PGresult* result) {
   if (is({"22", "54"})) return failure(absl::StatusCode::kInvalidArgument, "correct the request");
   if (is({"42501", "3F"}))
     return failure(absl::StatusCode::kFailedPrecondition, "let quantd's user own a schema in it");
+  if (is({"42703", "42P01"}))
+    return failure(absl::StatusCode::kUnavailable,
+                   "a newer quantd may have migrated it; try again");
   if (is({"26000", "42P05"})) {
     return failure(absl::StatusCode::kFailedPrecondition,
                    "have its pooler pool sessions, or keep prepared statements");

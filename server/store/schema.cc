@@ -91,6 +91,7 @@ constexpr std::array kMigrations = {R"sql(
   DROP TABLE gram_pieces;
   ALTER TABLE writers ADD COLUMN host {text} NOT NULL DEFAULT '';
   ALTER TABLE writers ADD COLUMN job_rank {text} NOT NULL DEFAULT '';
+  ALTER TABLE writers ADD COLUMN launch {text} NOT NULL DEFAULT '';
   ALTER TABLE writers ADD COLUMN lease BIGINT NOT NULL DEFAULT 0;
   ALTER TABLE writers ADD COLUMN started BIGINT NOT NULL DEFAULT 0;
   ALTER TABLE writers ADD COLUMN active BIGINT NOT NULL DEFAULT 0;
@@ -144,10 +145,7 @@ absl::Status Apply(absl::string_view statement, Transaction& sql) {
   return own.starts_with('{') ? absl::OkStatus() : sql.Execute(own);
 }
 
-absl::Status Migrate(Transaction& sql) {
-  RETURN_IF_ERROR(sql.Lock("schema"));
-  RETURN_IF_ERROR(
-      sql.Execute("CREATE TABLE IF NOT EXISTS quantd_schema (version BIGINT NOT NULL)"));
+absl::StatusOr<int64_t> KnownVersion(Transaction& sql) {
   ASSIGN_OR_RETURN(const auto rows, sql.Query("SELECT MAX(version) FROM quantd_schema", {}));
   const int64_t found = rows[0][0].integer;
   if (found < 0 || found > std::ssize(kMigrations)) {
@@ -156,6 +154,14 @@ absl::Status Migrate(Transaction& sql) {
         "use another store",
         found, kMigrations.size());
   }
+  return found;
+}
+
+absl::Status Migrate(Transaction& sql) {
+  RETURN_IF_ERROR(sql.Lock("schema"));
+  RETURN_IF_ERROR(
+      sql.Execute("CREATE TABLE IF NOT EXISTS quantd_schema (version BIGINT NOT NULL)"));
+  ASSIGN_OR_RETURN(const int64_t found, KnownVersion(sql));
   for (int64_t version = found; version < std::ssize(kMigrations); ++version) {
     for (const absl::string_view statement : absl::StrSplit(kMigrations[version], ';')) {
       RETURN_IF_ERROR(Apply(statement, sql));
@@ -173,9 +179,18 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(std::unique_ptr<Database> dat
 }
 
 absl::Status Store::Check() {
-  // A real write, which no other transaction sees or waits for.
-  return database_->Check(
-      {"INSERT INTO quantd_schema VALUES (0)", "DELETE FROM quantd_schema WHERE version = 0"});
+  // A real write, which no other transaction sees or waits for. It fails if a newer server has
+  // migrated the store since this one started.
+  const std::string insert =
+      absl::StrCat("INSERT INTO quantd_schema SELECT CASE WHEN MAX(version) = ", kMigrations.size(),
+                   " THEN 0 END FROM quantd_schema");
+  absl::Status status =
+      database_->Check({insert.c_str(), "DELETE FROM quantd_schema WHERE version = 0"});
+  if (absl::IsInternal(status)) {
+    RETURN_IF_ERROR(database_->Transact(
+        Access::kRead, [](Transaction& sql) { return KnownVersion(sql).status(); }));
+  }
+  return status;
 }
 
 }  // namespace quantd::server

@@ -234,6 +234,7 @@ class Sqlite final : public Database, private Transaction {
     switch (sqlite3_errcode(db_)) {
       case SQLITE_BUSY:
       case SQLITE_LOCKED:
+        if (Caller::Current().is_cancelled()) return absl::CancelledError("cancelled");
         return LockedOut();
       case SQLITE_FULL:
       case SQLITE_IOERR:

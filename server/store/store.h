@@ -72,6 +72,7 @@ struct Lease {
   std::string host;
   std::string rank;
   absl::Duration duration;  // Zero for one that never runs out.
+  std::string launch;
 };
 
 struct WriterCensus {

@@ -35,15 +35,16 @@ absl::StatusOr<WriterStatus> SaveWriter(SessionScope& scope, const WriterRow& wr
   RETURN_IF_ERROR(scope.sql.Execute(
       "INSERT INTO writers (session, name, instance, state, epoch, committed, rejected, "
       "rejections, "
-      "host, job_rank, lease, active, replaced, started) "
-      "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) "
+      "host, job_rank, lease, active, replaced, started, launch) "
+      "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15) "
       "ON CONFLICT (session, name) DO UPDATE SET instance = $3, state = $4, epoch = $5, "
       "committed = $6, rejected = $7, rejections = $8, host = $9, lease = $11, active = $12, "
       "replaced = $13",
       {scope.id, status.name(), writer.instance, int64_t{status.state()}, status.epoch(),
        status.committed(), status.rejected_batches(), Blob{rejections.SerializeAsString()},
        writer.lease.host, writer.lease.rank, absl::ToInt64Milliseconds(writer.lease.duration),
-       writer.active, int64_t{writer.is_replaced}, absl::ToUnixMillis(scope.sql.Now())}));
+       writer.active, int64_t{writer.is_replaced}, absl::ToUnixMillis(scope.sql.Now()),
+       writer.lease.launch}));
   return status;
 }
 
@@ -54,17 +55,18 @@ absl::StatusOr<WriterStatus> SaveLiveWriter(SessionScope& scope, WriterRow& writ
   return SaveWriter(scope, writer);
 }
 
-absl::Status ReplaceEarlierWriters(SessionScope& scope, const std::string& rank) {
+absl::Status ReplaceEarlierWriters(SessionScope& scope, const Lease& lease) {
+  if (lease.rank.empty() || lease.launch.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(
       const auto replaced,
       scope.sql.Query("UPDATE writers SET replaced = 1 WHERE session = $1 AND job_rank = $2 "
-                      "AND replaced = 0 RETURNING 1",
-                      {scope.id, rank}));
+                      "AND launch = $3 AND replaced = 0 RETURNING 1",
+                      {scope.id, lease.rank, lease.launch}));
   if (replaced.empty()) return absl::OkStatus();
   // The job has started again, so its ranks that gave up are to be waited for once more.
   return scope.sql.Execute(
-      "UPDATE writers SET replaced = 1 WHERE session = $1 AND state = $2 AND job_rank <> ''",
-      {scope.id, int64_t{WriterStatus::STATE_ABANDONED}});
+      "UPDATE writers SET replaced = 1 WHERE session = $1 AND state = $2 AND launch = $3",
+      {scope.id, int64_t{WriterStatus::STATE_ABANDONED}, lease.launch});
 }
 
 absl::Status Displaced(const std::string& writer) {
@@ -136,7 +138,7 @@ absl::StatusOr<WriterStatus> Store::OpenWriter(const SessionKey& key, const std:
     if (writer.status.state() == WriterStatus::STATE_UNSPECIFIED) {
       writer.status.set_state(WriterStatus::STATE_OPEN);
       ++scope.added_writers;
-      if (!lease.rank.empty()) RETURN_IF_ERROR(ReplaceEarlierWriters(scope, lease.rank));
+      RETURN_IF_ERROR(ReplaceEarlierWriters(scope, lease));
     }
     writer.status.set_epoch(writer.status.epoch() + 1);
     writer.instance = instance;

@@ -27,6 +27,7 @@ def request_for(method, session):
         "ListSessions": {},
         "DeleteSession": named,
         "Observe": {"open": named | {"writer": "w"}},
+        "RenewWriter": named | {"writer": "w"},
         "ListWriters": named,
         "AbandonWriter": named | {"writer": "w"},
         "ListEntries": named,

@@ -210,6 +210,30 @@ def swollen_messages_under_the_limit(server):
     return swollen_messages(server, "careless", empty_items(2, MIB), "INVALID_ARGUMENT")
 
 
+@contextlib.contextmanager
+def large_health_checks(server):
+    """They need no token, and gRPC answers them itself."""
+    check = server.connect().unary_unary("/grpc.health.v1.Health/Check")
+    request = b"\x7a\x80\x80\xc0\x01" + bytes(3 * MIB)  # An unknown field.
+
+    def send():
+        for call in [check.future(request, timeout=PATIENCE) for _ in range(200)]:
+            call.exception()
+
+    send()
+    with repeating(send, pause=1):
+        yield
+
+
+@contextlib.contextmanager
+def calls_that_send_nothing(server):
+    channel = server.connect()
+    calls = [server.start(each, "GetSession", channel=channel) for each in [None, "careless"] * 100]
+    wait_until(lambda: server.metric('quantd_active_calls{method="GetSession"}') == 100)
+    assert server.ask("careless", "GetServerInfo", {})
+    yield calls
+
+
 def gram_batch(width):
     part = {"key": {"layer": "a", "role": "ROLE_GRAM"}, "reduced": {"width": width, "gram": True}}
     return {"batch": {"first": 1, "last": 1, "parts": [part]}}
@@ -298,6 +322,8 @@ OVERLOADS = [
     swollen_messages_without_a_token,
     swollen_messages_over_the_limit,
     swollen_messages_under_the_limit,
+    large_health_checks,
+    calls_that_send_nothing,
     a_slow_call_that_holds_the_budget,
     calls_that_wait_for_writers,
     calls_that_wait_for_memory,

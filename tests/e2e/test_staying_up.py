@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import os
 import resource
+import signal
 import sqlite3
 import struct
+import subprocess
+from pathlib import Path
 
 import grpc
 import overloads
@@ -128,6 +131,22 @@ def test_calls_that_wait_for_writers_all_go_on_when_the_last_ends(serve):
         assert set(map(outcome, calls)) == {"INVALID_ARGUMENT"}
 
 
+def test_calls_that_wait_for_a_writer_leave_it_room(serve):
+    server = serve()
+    server.ask("modest", "CreateSession", {"name": "s", "options": {"expected_writers": 1}})
+    start = overloads.start_of({"name": "s"}, [1, 2], per_block={"group_size": 2})["start"]
+    start["tensors"] = [start["tensors"][0] | {"layer": str(i)} for i in range(512)]
+    start |= {"writer_wait": {"seconds": PATIENCE}, "dry_run": True}
+    waiting = [server.start("modest", "Quantize", {"start": start}, None) for _ in range(400)]
+    wait_until(lambda: server.metric('quantd_active_calls{method="Quantize"}') == len(waiting))
+    empty = {"dtype": "DATA_TYPE_F32", "shape": [0, 1]}
+    parts = [{"key": {"layer": str(i)}, "raw": empty} for i in range(64)]
+    opening = {"open": {"session": {"name": "s"}, "writer": "w"}}
+    batch = {"batch": {"first": 1, "last": 64, "parts": parts}}
+    assert server.ask("modest", "Observe", opening, batch, {"finish": {}})[-1].ack.committed == 64
+    assert outcome(waiting[0]) == "OK"
+
+
 def test_a_log_tells_how_much_it_dropped_once_it_is_read_again(serve):
     server = serve()
     with overloads.a_log_that_nobody_reads(server):
@@ -169,6 +188,21 @@ def test_it_is_unready_while_its_store_cannot_commit(serve, fault):
         assert server.get("/livez")[0] == 200 and server.metric("quantd_ready") == 0
     wait_until(lambda: server.get("/readyz")[0] == 200)
     server.small_job()
+
+
+def test_a_locked_store_obeys_a_timeout_and_an_interrupt(quantctl, build, tmp_path):
+    arguments = ["sessions", "list", "--store", "sqlite:db"]
+    quantctl(*arguments)
+    with locked(tmp_path / "db"):
+        # Left alone, these would wait for 30 seconds.
+        command = [build / "bin/quantctl", *arguments]
+        done = subprocess.run([*command, "--timeout", "200ms"], capture_output=True, timeout=25)
+        assert done.returncode == 1 and b"another process holds it" in done.stderr
+        with subprocess.Popen(command) as waiting:
+            files = Path(f"/proc/{waiting.pid}/fd")
+            wait_until(lambda: any(each.resolve().name == "db" for each in files.iterdir()))
+            waiting.send_signal(signal.SIGINT)
+            assert waiting.wait(25) == 130
 
 
 def test_a_locked_store_does_not_keep_it_from_stopping(serve):

@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import distributed_worker as worker
 import one_rank_worker
@@ -163,3 +165,18 @@ def test_two_ranks_share_a_run_block_by_block(client, tmp_path):
         floats, shared = logits(tiny(name)), logits(load(tmp_path / f"{name}-ranks"))
         assert distance(shared, floats) < 1.2 * distance(logits(load(tmp_path / "alone")), floats)
     assert files(tmp_path / "llama-resumed") == files(tmp_path / "llama-ranks")
+
+
+def test_ranks_that_are_restarted_need_no_operator_and_count_once(address):
+    torchrun(2, "--max-restarts=1", Path(__file__).with_name("restarted_worker.py"), address)
+    session = quantd.connect(address).session("restarted")
+    weights = {"a.weight": torch.ones(2, 2)}
+    result = session.quantize(weights, {"rules": [{"method": {"smoothquant": {}}}]})
+    calibration = result.data["calibration"]
+    assert int(calibration["writers"]) == 2
+    assert ["died" in each for each in calibration["warnings"]] == [True, False]
+    statistics = session.statistics("a")
+    assert (statistics.rows[0], statistics.min[0], statistics.max[0]) == (4, 0, 11)
+    writers = session.writers()
+    assert sorted(each["name"].split("/")[1] for each in writers) == ["0", "0", "1", "1"]
+    assert {each["host"] for each in writers} == {socket.gethostname()}

@@ -11,9 +11,11 @@ class LeaseTest : public StoreTest {
     options.set_expected_writers(writers);
     key_ = Create(wire::RandomName(), options);
   }
-  v1::WriterStatus Start(const std::string& name, const std::string& rank = "") {
+  v1::WriterStatus Start(const std::string& name, const std::string& rank = "",
+                         const std::string& launch = "job") {
     now_ += absl::Milliseconds(10);
-    return Must(store_->OpenWriter(key_, name, "i", false, {"node7", rank, absl::Seconds(25)}));
+    return Must(
+        store_->OpenWriter(key_, name, "i", false, {"node7", rank, absl::Seconds(25), launch}));
   }
   void Finish(const v1::WriterStatus& writer) {
     ASSERT_OK(store_->Commit(key_, writer, {.finish = true}));
@@ -57,14 +59,31 @@ TEST_P(LeaseTest, DeadWritersWithNoRankDoNotCountAsExpectedOnes) {
   EXPECT_TRUE(Census().is_complete());
 }
 
-TEST_P(LeaseTest, ADeadWriterThatNobodyFollowedIsStillWaitedFor) {
+TEST_P(LeaseTest, ADeadWriterIsWaitedForUntilItsOwnRankReturns) {
+  for (const int expected : {0, 2}) {
+    Expect(expected);
+    Finish(Start("first 0", "0"));
+    Start("first 1", "1");
+    now_ += absl::Seconds(26);
+    Finish(Start("second 0", "0", "submitted anew"));
+    EXPECT_TRUE(Census().open.first.at(0).lapsed());
+    Finish(Start("second 1", "1", "submitted anew"));
+    EXPECT_TRUE(Census().is_complete());
+  }
+}
+
+TEST_P(LeaseTest, NothingStandsInForADeadWriterWithNoRankInASessionOfAnySize) {
   Expect(0);
-  const v1::WriterStatus early = Start("early");
   Start("dead");
   now_ += absl::Seconds(26);
-  Finish(early);
-  EXPECT_TRUE(Census().open.first.at(0).lapsed());
-  Finish(Start("again"));
+  Finish(Start("other"));
+  EXPECT_FALSE(Census().is_complete());
+}
+
+TEST_P(LeaseTest, TwoJobsRanksAreNotOne) {
+  Expect(2);
+  Finish(Start("a", "0", "one job"));
+  Finish(Start("b", "0", "another"));
   EXPECT_TRUE(Census().is_complete());
 }
 

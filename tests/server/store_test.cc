@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "absl/strings/str_split.h"
+#include "proto/bounds.h"
 
 namespace quantd::testing {
 namespace {
@@ -232,6 +233,17 @@ TEST_P(StoreTest, DatabasesOfEverySchemaOpenWhole) {
       ASSERT_OK(store_->DeleteEntries(key, {gram.entry.key()}));
     }
 
+    if (file.path().filename() > "store-4") {
+      const SessionKey wide{{"modest"}, "wide"};
+      const auto entry = Must(store_->ReadEntry(wide, Key("a"), true)).value();
+      const Statistics ranges =
+          Must(wire::ReadStatistics(entry.entry.header(), wire::AsBytes(entry.data)));
+      EXPECT_EQ(std::tuple(ranges.rows[0], ranges.max[4], ranges.max[5], ranges.min[1023]),
+                std::tuple(2, 1, 7, -3));
+      const v1::Bounds bounds = Must(store_->ReadBounds(wide, std::array{Key("a")}))[0];
+      EXPECT_EQ(wire::PointsBeyond(ranges, bounds.data()).value().size(), 2 * wire::kPointBytes);
+    }
+
     // It takes more, and what it held counts towards a quota.
     Delta more = OneRow(1, {"new"});
     more.parts[{1, "q"}] = {Key("q"), {}, statistics};
@@ -279,6 +291,7 @@ TEST_P(StoreTest, ListsComeInPages) {
 TEST_P(StoreTest, ANewerSchemaIsRefused) {
   ASSERT_OK(Execute({"INSERT INTO quantd_schema VALUES (99)"}));
   EXPECT_TRUE(Fails(Store::Open(Connect()), kUnready, {"version 99", "upgrade"}));
+  EXPECT_TRUE(Fails(store_->Check(), kUnready, {"version 99"})) << "it was opened before";
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, StoreTest, ::testing::Values("sqlite", "postgresql"),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/str_cat.h"
 #include "client/model/formats/compressed_tensors/packing.h"
 #include "client/model/formats/compressed_tensors/quantized_source.h"
 #include "client/model/formats/formats.h"
@@ -168,9 +169,12 @@ absl::StatusOr<v1::Report> RunPlan(const TensorService& service, const v1::Model
   report.mutable_warnings()->Add(warnings.begin(), warnings.end());
   report.mutable_warnings()->Add(job.warnings.begin(), job.warnings.end());
   for (v1::Runtime& runtime : output.Runtimes()) *report.add_runtimes() = std::move(runtime);
-  std::vector<v1::TensorHeader> before = Rewrite(job.model).Result({}).tensors;
-  std::erase_if(before, [](const auto& each) { return each.role() == wire::kInputSquaresRole; });
-  report.set_model_bytes_before(wire::TotalBytes(before));
+  int64_t bytes_before = 0;
+  for (const auto& [name, tensor] : job.model.tensors) {
+    if (!name.ends_with(absl::StrCat(".", wire::kInputSquaresRole)))
+      bytes_before += ByteSize(tensor.dtype, tensor.shape).value_or(0);
+  }
+  report.set_model_bytes_before(bytes_before);
   const auto saved = [&](const v1::Encoding& encoding) {
     return job.selection.for_runtimes ? formats::BytesSavedByPacking(encoding) : 0;
   };

@@ -147,25 +147,25 @@ absl::Status Rewrite::RunStep(size_t number, ModelSink& output, Call run,
                         .sent = sent};
   for (const int input : step.admission.inputs()) {
     const Version& version = versions_[step.declared[input]];
-    traffic.sources[input] = version.original != nullptr ? version.original : &version.kept_source;
+    traffic.sources[input] = version.original != nullptr ? version.original : &version.kept->source;
   }
   for (const size_t index : step.outputs) {
     Version& version = versions_[index];
     if (version.in_output) continue;
-    version.kept.resize(version.bytes);
-    version.kept_source = TensorSource::Of({DType::kU8, {version.bytes}, version.kept});
+    version.kept = std::make_unique<Version::Kept>();
+    version.kept->data.resize(version.bytes);
+    version.kept->source = TensorSource::Of({DType::kU8, {version.bytes}, version.kept->data});
   }
   traffic.receive = [&](int index, int64_t offset, Bytes data) {
     Version& version = versions_[step.outputs[index]];
     const std::lock_guard lock(writing_);
     if (version.in_output) return output.Write(*version.in_output, offset, data);
-    std::copy(data.begin(), data.end(), version.kept.begin() + offset);
+    std::copy(data.begin(), data.end(), version.kept->data.begin() + offset);
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(run(number, traffic, call));
   sent(InputBytes(step));
-  for (const int input : step.admission.inputs())
-    versions_[step.declared[input]].kept = std::vector<std::byte>();
+  for (const int input : step.admission.inputs()) versions_[step.declared[input]].kept.reset();
   return absl::OkStatus();
 }
 

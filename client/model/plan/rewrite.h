@@ -1,6 +1,8 @@
 #pragma once
 
+#include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -55,9 +57,12 @@ class Rewrite {
     const TensorSource* original = nullptr;  // Unless a call makes it.
     std::optional<size_t> in_output = {};    // Unless a call replaces it.
     std::optional<size_t> made_by = {};
-    // Between the call that makes it and the one that replaces it:
-    std::vector<std::byte> kept = {};
-    TensorSource kept_source = {};
+    // Between the call that makes it and the one that replaces it.
+    struct Kept {
+      std::vector<std::byte> data;
+      TensorSource source;
+    };
+    std::unique_ptr<Kept> kept = {};
   };
   struct Step {
     v1::Admission admission;
@@ -71,7 +76,7 @@ class Rewrite {
   int64_t InputBytes(const Step& step) const;
 
   const Model& model_;
-  std::vector<Version> versions_;
+  std::deque<Version> versions_;
   std::map<std::string, size_t> latest_;
   std::vector<Step> steps_;
   std::mutex writing_;  // Held while the output is written to.

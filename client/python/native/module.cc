@@ -142,7 +142,8 @@ struct PyClient {
                                              {.store = store.value_or(""),
                                               .backend = backend.value_or("auto"),
                                               .memory_budget = memory_budget.value_or(0),
-                                              .choose_gpu = CallersGpu}));
+                                              .choose_gpu = CallersGpu},
+                                             call.deadline, call.stop));
           embedded = Share(std::move(started));
           return Client(embedded->InProcessChannel(), options);
         })));

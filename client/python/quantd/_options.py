@@ -92,7 +92,7 @@ class Options:
     target_bits: float | None = None  # Choose each unit's format, for this many bits a weight.
     dry_run: bool = False
     verify: bool = False  # Load the output in transformers, and compare it with the float model.
-    writer_wait: float = 30  # For unfinished writers, in seconds.
+    writer_wait: float = 30  # For the next unfinished writer, in seconds.
     allow_partial: bool = False
     progress: bool | Progress | None = None
     timeout: float | None = None

@@ -34,7 +34,7 @@ class BoundsTurns {
   Budget front_{{.capacity = 1}};
   Budget turns_{{.capacity = kMostAtOnce}};
   std::atomic<double> share_ = 1;
-  std::atomic<int64_t> outdated_until_ = 0;
+  std::atomic<int64_t> outdated_until_ = absl::GetCurrentTimeNanos();
 };
 
 // What writers get their bounds from. A job's ranks ask for the same ones, so these are kept for a

@@ -115,6 +115,7 @@ def test_a_slow_call_keeps_its_memory_only_until_it_is_wanted(serve):
         replies = server.ask("careless", "Quantize", start, {"chunk": {"data": bytes(8)}})
         assert replies[-1].HasField("result")
         assert outcome(slow) == "CANCELLED"
+    wait_until(lambda: server.logged("stalled call cancelled"))
     assert server.logged("stalled call cancelled")[0]["peer"].startswith("ipv4:127.0.0.1")
 
 

@@ -51,7 +51,7 @@ std::optional<int> Rank() {
 }
 
 // Without an id, by the launcher's process, which outlasts the ranks that it restarts.
-std::string Job() {
+std::string JobId() {
   absl::string_view job = Variable("TORCHELASTIC_RUN_ID");
   if (job.empty() || job == "none") job = Variable("SLURM_JOB_ID");
   return job.empty() ? absl::StrCat("pid", getppid()) : Plain(job);
@@ -78,9 +78,9 @@ void Identify(const std::string& name, v1::ObserveRequest::Open& open) {
   open.set_writer(name.empty() ? wire::RandomName() : name);
   const std::optional<int> rank = Rank();
   if (!name.empty() || !rank) return;
-  open.set_writer(absl::StrCat(Job(), "/", *rank, "/", open.writer().substr(0, 12)));
+  open.set_writer(absl::StrCat(JobId(), "/", *rank, "/", open.writer().substr(0, 12)));
   open.set_rank(absl::StrCat(*rank, "/", CountWriter(open.session())));
-  open.set_launch(absl::StrCat(Job(), "/", absl::Hex(CommandDigest())));
+  open.set_launch(absl::StrCat(JobId(), "/", absl::Hex(CommandDigest())));
 }
 
 }  // namespace quantd::client

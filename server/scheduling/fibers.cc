@@ -14,7 +14,6 @@
 #include "server/scheduling/stack.h"
 
 namespace quantd::server {
-namespace {
 
 // Sets events at their times, on one thread.
 class Timers {
@@ -53,6 +52,8 @@ class Timers {
   absl::Time wakes_at_;
   std::jthread thread_{[this](const std::stop_token& stop) { Run(stop); }};
 };
+
+namespace {
 
 thread_local Fiber* running = nullptr;
 

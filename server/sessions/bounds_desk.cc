@@ -52,7 +52,7 @@ absl::StatusOr<BoundsDesk::Page> BoundsDesk::Read(Store& store, const SessionKey
   ASSIGN_OR_RETURN(std::vector<v1::Bounds> found, store.ReadBounds(session, keys));
   const bool has_any =
       std::ranges::any_of(found, [](const auto& each) { return !each.data().empty(); });
-  const auto page = std::make_shared<v1::ObserveResponse>();
+  auto page = std::make_shared<v1::ObserveResponse>();
   for (v1::Bounds& bounds : found) *page->mutable_bounds()->add_bounds() = std::move(bounds);
   if (!has_any) return page;  // The first commit will change that.
 

@@ -173,6 +173,7 @@ absl::Status MergeEntries(SessionScope& scope, const std::vector<const Delta*>& 
     }
   }
   std::vector<Parameter> all;
+  all.reserve(additions.size());
   for (const auto& [id, own] : additions) all.emplace_back(id);
   const std::string select =
       absl::StrCat("SELECT ", EntryRow::kColumns, " FROM entries e WHERE id IN () ORDER BY id",

@@ -171,7 +171,7 @@ def test_ranks_that_are_restarted_need_no_operator_and_count_once(address):
     torchrun(2, "--max-restarts=1", Path(__file__).with_name("restarted_worker.py"), address)
     session = quantd.connect(address).session("restarted")
     weights = {"a.weight": torch.ones(2, 2)}
-    result = session.quantize(weights, {"rules": [{"method": {"smoothquant": {}}}]})
+    result = session.quantize(weights, {"rules": [{"match": "a", "method": {"smoothquant": {}}}]})
     calibration = result.data["calibration"]
     assert int(calibration["writers"]) == 2
     assert ["died" in each for each in calibration["warnings"]] == [True, False]

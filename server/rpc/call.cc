@@ -11,6 +11,8 @@ constexpr double kLeastBytesPerSecond = 256 << 10;
 }  // namespace
 
 void Call::Operation::Complete(bool succeeded) {
+  // gRPC orders this after Begin. The load shows that to ThreadSanitizer too.
+  static_cast<void>(is_pending_.load());
   const std::shared_ptr<Call> call = std::move(call_);
   if (on_complete_) on_complete_(succeeded);
   succeeded_ = succeeded;

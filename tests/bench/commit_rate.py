@@ -149,13 +149,13 @@ def measure(options):
     return {"waves": waves, "logged": logged}
 
 
-def measure_checkout(checkout):
+def measure_checkout(checkout, ranks):
     """Its client, with its server."""
     own = {
         "PYTHONPATH": f"{checkout}/client/python",
         "PATH": f"{checkout}/build/bin:{os.environ['PATH']}",
     }
-    command = [sys.executable, __file__, *sys.argv[1:], "--json"]
+    command = [sys.executable, __file__, *sys.argv[1:], f"--ranks={ranks}", "--json"]
     return json.loads(subprocess.check_output(command, env=os.environ | own))
 
 
@@ -172,6 +172,7 @@ def main():
     parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--store", help="the libpq URL of a database to use, and not start one")
     parser.add_argument("--against", type=Path, help="a built checkout of an earlier release")
+    parser.add_argument("--against-ranks", type=int, help="for that, if not as many")
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
 
@@ -183,11 +184,11 @@ def main():
     print("|---|---|---|---|---|---|")
     show("This", options.ranks, **ours)
     if options.against:
-        theirs = measure_checkout(options.against.resolve())
-        show("The earlier", options.ranks, **theirs)
-        print(
-            f"\n{sum(theirs['waves']) / sum(ours['waves']):.1f} times as fast, for a goal of {GOAL}"
-        )
+        ranks = options.against_ranks or options.ranks
+        theirs = measure_checkout(options.against.resolve(), ranks)
+        show("The earlier", ranks, **theirs)
+        ratio = options.ranks / sum(ours["waves"]) / (ranks / sum(theirs["waves"]))
+        print(f"\n{ratio:.1f} times as many ranks a second, for a goal of {GOAL}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ target_include_directories(quantd_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(quantd_client
   PUBLIC quantd_proto
-  PRIVATE absl::cleanup $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PkgConfig::RE2)
+  PRIVATE absl::btree absl::cleanup $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PkgConfig::RE2)
 install(DIRECTORY include/ TYPE INCLUDE)
 
 quantd_program(quantctl cli/commands.cc cli/main.cc cli/progress_bar.cc cli/session_commands.cc)

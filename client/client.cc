@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "client/model/plan/dequantize.h"
 #include "client/model/plan/model_runs.h"
 #include "client/observe/writer_impl.h"
 #include "client/rpc/connection.h"
@@ -142,12 +143,12 @@ absl::StatusOr<std::vector<v1::Session>> Client::ListSessions(const CallOptions&
   return ListAll(*connection_, &Stub::ListSessions, {}, &v1::ListSessionsResponse::sessions, call);
 }
 
-absl::StatusOr<v1::Report> Client::Quantize(const Model& model, const v1::Recipe& recipe,
+absl::StatusOr<v1::Report> Client::Quantize(Model model, const v1::Recipe& recipe,
                                             ModelSink& output,
                                             const QuantizeOptions& options) const {
-  return client::QuantizeModel(client::TensorCalls(*connection_), nullptr,
-                               {model, recipe, options.units.value_or(std::vector<v1::Unit>())},
-                               output, options);
+  return client::QuantizeModel(
+      client::TensorCalls(*connection_), nullptr,
+      {std::move(model), recipe, options.units.value_or(std::vector<v1::Unit>())}, output, options);
 }
 
 absl::Status Client::Dequantize(const Model& model, ModelSink& output,
@@ -272,15 +273,16 @@ absl::StatusOr<std::vector<v1::Unit>> Session::ListUnits(const CallOptions& call
                  &v1::ListUnitsResponse::units, call);
 }
 
-absl::StatusOr<v1::Report> Session::Quantize(const Model& model, const v1::Recipe& recipe,
+absl::StatusOr<v1::Report> Session::Quantize(Model model, const v1::Recipe& recipe,
                                              ModelSink& output,
                                              const QuantizeOptions& options) const {
-  ASSIGN_OR_RETURN(const std::vector<v1::Unit> units,
+  ASSIGN_OR_RETURN(std::vector<v1::Unit> units,
                    options.units ? *options.units : ListUnits(options.call));
   const client::RunSession session{ref_, [&] { return ListEntries(options.call); }};
-  ASSIGN_OR_RETURN(v1::Report report,
-                   client::QuantizeModel(client::TensorCalls(*connection_), &session,
-                                         {model, recipe, units}, output, options));
+  ASSIGN_OR_RETURN(
+      v1::Report report,
+      client::QuantizeModel(client::TensorCalls(*connection_), &session,
+                            {std::move(model), recipe, std::move(units)}, output, options));
   const absl::Status kept =
       options.dry_run ? absl::OkStatus() : PutReports(*connection_, ref_, report, options.call);
   // The output is committed, so the run has succeeded. An older server has kept them already.

@@ -6,11 +6,14 @@
 #include <iostream>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "client/cli/progress_bar.h"
 #include "client/io/files.h"
 #include "client/io/json.h"
+#include "client/io/text_writer.h"
 #include "client/model/report/table.h"
+#include "google/protobuf/util/field_mask_util.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "kernels/statistics/observer.h"
@@ -38,17 +41,39 @@ void PrintWarnings(const auto& warnings) {
     std::cerr << "quantctl: warning: " << Printable(warning) << "\n";
 }
 
+// What ToJson gives, but a layer at a time: as one tree, each would take several kilobytes.
+void AddJson(const v1::Report& report, formats::TextWriter& text) {
+  using google::protobuf::util::FieldMaskUtil;
+  auto others = FieldMaskUtil::GetFieldMaskForAllFields<v1::Report>();
+  others.mutable_paths()->erase(std::ranges::find(others.paths(), "layers"));
+  v1::Report rest;
+  FieldMaskUtil::MergeMessageTo(report, others, {}, &rest);
+  const std::string json = ToJson(rest, /*defaults=*/true);
+  const std::string start = "\n  \"layers\": [";
+  const size_t place = json.find(start) + start.size();
+  text.Add(json.substr(0, place));
+  const char* separator = "\n    ";
+  for (const v1::LayerReport& layer : report.layers()) {
+    text.Add(std::exchange(separator, ",\n    "));
+    text.Add(absl::StrReplaceAll(ToJson(layer, /*defaults=*/true), {{"\n", "\n    "}}));
+  }
+  text.Add("\n  " + json.substr(place) + "\n");
+}
+
 absl::Status WriteReport(const v1::Report& report, formats::OutputFile& file) {
-  const bool html = absl::EndsWithIgnoreCase(file.path(), ".html") ||
-                    absl::EndsWithIgnoreCase(file.path(), ".htm");
-  const std::string text = html ? ReportHtml(report) : ToJson(report, /*defaults=*/true) + "\n";
-  RETURN_IF_ERROR(file.Write(0, wire::AsBytes(text)));
+  formats::TextWriter text(file);
+  if (absl::EndsWithIgnoreCase(file.path(), ".html") ||
+      absl::EndsWithIgnoreCase(file.path(), ".htm")) {
+    text.Add(ReportHtml(report));
+  } else {
+    AddJson(report, text);
+  }
+  RETURN_IF_ERROR(text.Flush());
   return file.Commit();
 }
 
 absl::StatusOr<v1::Report> QuantizeWith(Service& service, const QuantizeCommand& command,
-                                        const Model& model, const v1::Recipe& recipe,
-                                        ModelSink& output) {
+                                        Model model, const v1::Recipe& recipe, ModelSink& output) {
   ASSIGN_OR_RETURN(const Client client, service.Connect(command.session.has_value()));
   ProgressBar bar("quantizing", command.quiet);
   QuantizeOptions options = command.options;
@@ -58,9 +83,9 @@ absl::StatusOr<v1::Report> QuantizeWith(Service& service, const QuantizeCommand&
   if (command.units) {
     ASSIGN_OR_RETURN(options.units, LoadUnits(*command.units));
   }
-  if (!command.session) return client.Quantize(model, recipe, output, options);
+  if (!command.session) return client.Quantize(std::move(model), recipe, output, options);
   ASSIGN_OR_RETURN(const Session session, client.FindSession(*command.session, service.call));
-  return session.Quantize(model, recipe, output, options);
+  return session.Quantize(std::move(model), recipe, output, options);
 }
 
 struct NamedBatch {
@@ -179,7 +204,7 @@ absl::Status RunQuantize(Service& service, QuantizeCommand command) {
         "take a preset without -best and an --imatrix",
         Quote(command.recipe));
   }
-  ASSIGN_OR_RETURN(const Model model, OpenModel(command.input));
+  ASSIGN_OR_RETURN(Model model, OpenModel(command.input));
 
   command.options.model_name = command.input;
   command.options.recipe_name = command.recipe;
@@ -212,7 +237,8 @@ absl::Status RunQuantize(Service& service, QuantizeCommand command) {
     ASSIGN_OR_RETURN(recipe_file, formats::OutputFile::Create(*command.saved_recipe));
   }
 
-  ASSIGN_OR_RETURN(const v1::Report report, QuantizeWith(service, command, model, recipe, *output));
+  ASSIGN_OR_RETURN(const v1::Report report,
+                   QuantizeWith(service, command, std::move(model), recipe, *output));
   if (recipe_file != nullptr) {
     RETURN_IF_ERROR(recipe_file->Write(0, wire::AsBytes(ToJson(report.recipe()) + "\n")));
     RETURN_IF_ERROR(recipe_file->Commit());

@@ -22,6 +22,11 @@ absl::StatusOr<nlohmann::json> ParseJson(const std::string& text, bool comments,
 // Allows comments, and names the file in errors.
 absl::StatusOr<nlohmann::json> ReadJsonFile(const std::string& path, JsonLimits limits = {});
 
+// On one line. Bytes that are not UTF-8 become U+FFFD.
+inline std::string JsonText(const nlohmann::json& json) {
+  return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
 // Follows protobuf's JSON mapping, but takes names in any case and enum values
 // without their prefix.
 absl::Status ToMessage(const nlohmann::json& json, google::protobuf::Message& message);

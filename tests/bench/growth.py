@@ -32,6 +32,8 @@ SHAPE = (2, 128)
 # A shard's header may take 100 MB, which so many tiny tensors would pass at the default size.
 SHARD_SIZE = "10MB"
 MAX_RULES = 4096
+LAYERS_IN_A_SOURCE_SHARD = 10_000
+EXPERTS = 256
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,24 @@ def layer_name(index):
     return f"layers.{index}.proj"
 
 
-def checkpoint(folder, count):
+def expert_name(index):
+    """As a large mixture of experts has them: longer, and some fused with others."""
+    block, expert = divmod(index // 3, EXPERTS)
+    return f"model.layers.{block}.mlp.experts.{expert}.{('gate', 'up', 'down')[index % 3]}_proj"
+
+
+def checkpoint(folder, count, name_of):
     folder.mkdir()
     (folder / "config.json").write_text("{}")
     # Values that differ, so that --target-bits has something to choose by.
     weights = np.random.default_rng(0).standard_normal((count, *SHAPE), np.float32)
-    tensors = {f"{layer_name(i)}.weight": each for i, each in enumerate(weights.astype(np.float16))}
-    save_file(tensors, folder / "model.safetensors")
+    files = {}
+    for start in range(0, count, LAYERS_IN_A_SOURCE_SHARD):
+        part = weights[start : start + LAYERS_IN_A_SOURCE_SHARD].astype(np.float16)
+        tensors = {f"{name_of(i)}.weight": each for i, each in enumerate(part, start)}
+        save_file(tensors, folder / f"{start}.safetensors")
+        files |= dict.fromkeys(tensors, f"{start}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
 
 
@@ -70,10 +83,11 @@ def quantized_layers(folder):
     return count
 
 
-def quantize(count, recipe, *flags):
+def quantize(count, recipe, *flags, name_of=layer_name):
     """A whole run of quantctl. `recipe` is a preset's name or a recipe's JSON."""
     with served() as (folder, address):
-        source, output, peak = checkpoint(folder / "model", count), folder / "out", folder / "peak"
+        source = checkpoint(folder / "model", count, name_of)
+        output, peak = folder / "out", folder / "peak"
         if not isinstance(recipe, str):
             (folder / "recipe.json").write_text(json.dumps(recipe))
             recipe = folder / "recipe.json"
@@ -93,6 +107,10 @@ def quantize(count, recipe, *flags):
 
 def layers(count):
     return quantize(count, "w4a16")
+
+
+def experts(count):
+    return quantize(count, "w4a16", name_of=expert_name)
 
 
 def target_bits(count):
@@ -137,6 +155,7 @@ def sessions(count):
 # What each measures, and its smaller count.
 SUITES = {
     "layers": (layers, 70_000),
+    "experts": (experts, 70_000),
     "target-bits": (target_bits, 70_000),
     "names": (names, 7_000),
     "sessions": (sessions, 7_000),
@@ -172,7 +191,7 @@ def compare(name, count, rounds):
     small, large = measure(SUITES[name][0], count, rounds)
     ratio = large.seconds / small.seconds
     yield show(name, count, small.seconds, large.seconds, "s", ratio, TIME_GOAL, "times")
-    if name in ("layers", "target-bits"):
+    if name in ("layers", "experts", "target-bits"):
         added = (large.peak_bytes - small.peak_bytes) / ((GROWTH - 1) * count)
         peaks = (small.peak_bytes / 1e6, large.peak_bytes / 1e6)
         goal = BYTES_PER_LAYER_GOAL / 1e3

@@ -1,4 +1,4 @@
-#include "client/model/plan/resolve.h"
+#include "client/model/plan/calls.h"
 #include "tests/support/service.h"
 
 namespace quantd::testing {
@@ -11,10 +11,13 @@ absl::StatusOr<std::vector<std::string>> Calls(const v1::Recipe& recipe,
                                                const std::map<std::string, Shape>& shapes) {
   Model model;
   for (const auto& [name, shape] : shapes) model.tensors[name] = {DType::kF32, shape, {}};
-  ASSIGN_OR_RETURN(const auto starts, client::Resolve(recipe, Must(client::LayersOf(model)), {}));
+  const client::Layers layers = Must(client::LayersOf(model));
+  ASSIGN_OR_RETURN(const Selection selection, client::Match(recipe, layers));
+  const std::vector<v1::Unit> no_units;
+  ASSIGN_OR_RETURN(const auto starts, client::Calls::Of(selection, layers, no_units));
   std::vector<std::string> calls;
-  calls.reserve(starts.size());
-  for (const auto& start : starts) {
+  for (size_t i = 0; i < starts.size(); ++i) {
+    const v1::QuantizeRequest::Start start = starts[i];
     calls.push_back(start.unit().consumers(0).layer() +
                     (start.rule().method().has_qdq() ? ":qdq" : ":other"));
   }

@@ -97,11 +97,12 @@ TEST_F(RunsTest, AStoredPlanRunsLaterOnTheSameModelOnly) {
   const client::Connection connection(Must(client::Connection::Dial(server_->address(), {})), {});
   const client::TensorCalls service(connection);
   MemorySink unused, output;
+  const client::Job job = prepare(tensors_, unused);
   const std::string stored =
-      Must(client::PlanModel(service, nullptr, prepare(tensors_, unused), {})).SerializeAsString();
+      Must(client::PlanModel(service, nullptr, job, job.selection, {})).SerializeAsString();
   Restart();
 
-  v1::ModelPlan plan;
+  v1::PackedPlan plan;
   ASSERT_TRUE(plan.ParseFromString(stored));
   ASSERT_OK(client::RunPlan(service, plan, prepare(tensors_, output), output, {}));
   const Quantized direct = Must(Quantize(tensors_, int4_));

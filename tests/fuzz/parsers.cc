@@ -10,7 +10,7 @@
 #include "client/model/formats/gguf/mixes.h"
 #include "client/model/formats/gguf/source.h"
 #include "client/model/formats/nnue/net.h"
-#include "client/model/plan/resolve.h"
+#include "client/model/plan/calls.h"
 #include "kernels/base/text.h"
 #include "proto/transport/security.h"
 #include "proto/units.h"
@@ -23,14 +23,17 @@
 namespace quantd::fuzz {
 namespace {
 
-const client::Layers& SomeLayers() {
-  static const auto* const layers = [] {
-    auto* made = new client::Layers;
-    for (const char* name : {"a", "b", "c", "lm_head"})
-      (*made)[name] = {wire::MakeHeader(name, "weight", DType::kF32, {4, 4})};
-    return made;
-  }();
-  return *layers;
+void ListCalls(const v1::Recipe& recipe, const std::vector<v1::Unit>& units) {
+  Model model;
+  for (const std::string name : {"a", "b", "c", "lm_head"})
+    model.tensors[name + ".weight"] = {DType::kF32, {4, 4}, nullptr};
+  const client::Layers layers = client::LayersOf(model).value();
+  const absl::StatusOr<Selection> selection = client::Match(recipe, layers);
+  if (!Accepted(selection)) return;
+  const absl::StatusOr<client::Calls> calls = client::Calls::Of(*selection, layers, units);
+  if (!Accepted(calls)) return;
+  for (size_t i = 0; i < calls->size(); ++i)
+    Require(!(*calls)[i].tensors().empty(), "a call declares its layers' tensors");
 }
 
 std::string SafetensorsFile(absl::string_view header, absl::string_view data) {
@@ -75,13 +78,13 @@ void FuzzRecipe(const std::string& input) {
   const std::string json = ToJson(*recipe);
   const absl::StatusOr<v1::Recipe> again = ParseRecipe(json);
   Require(again.ok() && ToJson(*again) == json, "a recipe that is written reads back: " + json);
-  Accepted(client::Resolve(*recipe, SomeLayers(), {}));
+  ListCalls(*recipe, {});
 }
 
 void FuzzUnits(const std::string& input) {
   const absl::StatusOr<std::vector<v1::Unit>> units = LoadUnits(WriteScratch("units.json", input));
   if (!Accepted(units) || !Accepted(wire::CheckUnits(*units))) return;
-  Accepted(client::Resolve(LoadRecipe("smoothquant").value(), SomeLayers(), *units));
+  ListCalls(LoadRecipe("smoothquant").value(), *units);
 }
 
 // The input is a file, or its header and data on two lines, since no mutation would keep
@@ -138,7 +141,8 @@ void FuzzConfig(const std::string& input) {
   const absl::StatusOr<formats::Assets> assets = formats::Assets::Read(Scratch(""));
   if (!Accepted(assets)) return;
   const auto output = formats::OutputFolder::Create(Scratch("out")).value();
-  Require(assets->Write(*output, nullptr).ok() && formats::Assets::Read(*output / "").ok(),
+  Require(assets->Write(*output, assets->ConfigText(nullptr)).ok() &&
+              formats::Assets::Read(*output / "").ok(),
           "a configuration that is written reads back");
 }
 

@@ -64,8 +64,8 @@ class Session {
 
   // As Client::Quantize, with the session's statistics. The whole run sees one
   // state of them, or fails with FailedPrecondition.
-  absl::StatusOr<v1::Report> Quantize(const Model& model, const v1::Recipe& recipe,
-                                      ModelSink& output, const QuantizeOptions& options = {}) const;
+  absl::StatusOr<v1::Report> Quantize(Model model, const v1::Recipe& recipe, ModelSink& output,
+                                      const QuantizeOptions& options = {}) const;
   // The latest report of each layer, from the session's runs that were committed.
   absl::StatusOr<v1::Report> GetSummary(const CallOptions& call = {}) const;
 
@@ -101,8 +101,9 @@ class Client {
   // Quantizes the layers that the recipe matches, and copies the other tensors.
   // Every layer is checked before any data is sent, and all faults are listed.
   // For the method nnue, a trainer's checkpoint is first brought into a net's layers.
-  absl::StatusOr<v1::Report> Quantize(const Model& model, const v1::Recipe& recipe,
-                                      ModelSink& output, const QuantizeOptions& options = {}) const;
+  // Move a model of very many tensors in, to save the copy of its list.
+  absl::StatusOr<v1::Report> Quantize(Model model, const v1::Recipe& recipe, ModelSink& output,
+                                      const QuantizeOptions& options = {}) const;
   // Restores the tensors that have encodings, or those of a checkpoint in FP8, MXFP4 or
   // compressed-tensors, and copies the others.
   absl::Status Dequantize(const Model& model, ModelSink& output,

@@ -15,13 +15,15 @@ constexpr int kMaxBundleTensors = 128;
 
 }  // namespace
 
-std::vector<Bundle> Bundled(Bundle calls) {
-  std::vector<Bundle> bundles;
+void ForEachBundle(size_t count, absl::FunctionRef<v1::QuantizeRequest::Start(size_t)> call_at,
+                   absl::FunctionRef<bool(Bundle)> take) {
+  std::vector<v1::QuantizeRequest::Start> bundle;
   std::string open_rule;
   int64_t bytes = 0;
   int tensors = 0;
   std::set<std::string> layers;
-  for (const v1::QuantizeRequest::Start& call : calls) {
+  for (size_t number = 0; number < count; ++number) {
+    v1::QuantizeRequest::Start call = call_at(number);
     int64_t size = 0;
     for (const v1::TensorHeader& tensor : call.tensors())
       size += std::min(wire::ByteSize(tensor).value_or(0), kMaxBundleBytes);
@@ -30,20 +32,21 @@ std::vector<Bundle> Bundled(Bundle calls) {
       return layers.contains(each.layer());
     });
     std::string rule = call.rule().SerializeAsString();
-    if (bundles.empty() || must_follow || rule != open_rule || bytes + size > kMaxBundleBytes ||
+    if (bundle.empty() || must_follow || rule != open_rule || bytes + size > kMaxBundleBytes ||
         tensors + call.tensors_size() > kMaxBundleTensors ||
-        bundles.back().size() >= calls.size() / kLeastBundles) {
-      bundles.emplace_back(&call, 0);
+        bundle.size() >= count / kLeastBundles) {
+      if (!bundle.empty() && !take(bundle)) return;
+      bundle.clear();
       open_rule = std::move(rule);
       bytes = tensors = 0;
       layers.clear();
     }
     for (const v1::TensorHeader& tensor : call.tensors()) layers.insert(tensor.layer());
-    bundles.back() = {bundles.back().data(), bundles.back().size() + 1};
     bytes += size;
     tensors += call.tensors_size();
+    bundle.push_back(std::move(call));
   }
-  return bundles;
+  if (!bundle.empty()) take(bundle);
 }
 
 v1::QuantizeRequest::Start Joined(Bundle bundle) {

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "quantd/v1/quantize.pb.h"
 
 namespace quantd::client {
@@ -11,8 +12,10 @@ namespace quantd::client {
 // Consecutive calls that can go as one.
 using Bundle = std::span<const v1::QuantizeRequest::Start>;
 
-// Covers `calls` in order, and leaves enough bundles to spread over replicas.
-std::vector<Bundle> Bundled(Bundle calls);
+// Hands over `count` calls in order, in enough bundles to spread over replicas. It asks for each
+// call once, and stops when `take` returns false.
+void ForEachBundle(size_t count, absl::FunctionRef<v1::QuantizeRequest::Start(size_t)> call_at,
+                   absl::FunctionRef<bool(Bundle)> take);
 
 v1::QuantizeRequest::Start Joined(Bundle bundle);
 

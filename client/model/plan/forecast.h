@@ -6,7 +6,7 @@
 namespace quantd::client {
 
 // Adds to a dry run's report what the real one will need, and a warning if the disk lacks it.
-void AddForecast(const v1::ModelPlan& plan, int concurrency, const ModelSink& output,
-                 v1::Report& report);
+absl::Status AddForecast(const v1::PackedPlan& plan, int concurrency, const ModelSink& output,
+                         v1::Report& report);
 
 }  // namespace quantd::client

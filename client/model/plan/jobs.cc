@@ -4,12 +4,20 @@
 #include <thread>
 
 #include "client/model/plan/waiting.h"
+#include "kernels/base/status.h"
 
 namespace quantd::client {
+
+absl::Status CheckConcurrency(int concurrency) {
+  constexpr int kMaxConcurrency = 256;
+  if (concurrency >= 1 && concurrency <= kMaxConcurrency) return absl::OkStatus();
+  return Invalid("concurrency is %d; choose from 1 to %d", concurrency, kMaxConcurrency);
+}
 
 absl::Status RunJobs(const std::vector<std::vector<size_t>>& needs, int concurrency,
                      const CallOptions& call,
                      absl::FunctionRef<absl::Status(size_t, const CallOptions&)> job) {
+  RETURN_IF_ERROR(CheckConcurrency(concurrency));
   std::stop_source stop;
   const std::stop_callback on_stop(call.stop, [&] { stop.request_stop(); });
   const CallOptions each{call.deadline, stop.get_token()};

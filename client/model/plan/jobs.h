@@ -8,6 +8,8 @@
 
 namespace quantd::client {
 
+absl::Status CheckConcurrency(int concurrency);
+
 // Runs job i for each entry of `needs`, which lists the earlier jobs that it must
 // follow. Up to `concurrency` run at once, and they start in order. The first
 // failure cancels the others through their CallOptions, and is returned.

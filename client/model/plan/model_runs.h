@@ -1,4 +1,4 @@
-// Quantizing and dequantizing whole models.
+// Quantizing whole models.
 #pragma once
 
 #include "client/io/work_folder.h"
@@ -14,13 +14,9 @@ absl::StatusOr<v1::Report> QuantizeModel(const TensorService& service, const Run
 // Has `output` check what the plan will make and, unless that is a dry run's, makes its calls and
 // commits. `job` must be prepared as for the plan, and with this output. With `work`, in which the
 // output is staged, it records each call, and leaves out those that are recorded already.
-absl::StatusOr<v1::Report> RunPlan(const TensorService& service, const v1::ModelPlan& plan,
-                                   const Job& job, ModelSink& output,
-                                   const QuantizeOptions& options,
+absl::StatusOr<v1::Report> RunPlan(const TensorService& service, v1::PackedPlan plan, Job job,
+                                   ModelSink& output, const QuantizeOptions& options,
                                    formats::WorkFolder* work = nullptr);
-
-absl::Status DequantizeModel(const TensorService& service, Model model, ModelSink& output,
-                             const DequantizeOptions& options);
 
 // Puts the layers in natural order, and adds their totals and what else follows from them.
 void FinishReport(v1::Report& report);

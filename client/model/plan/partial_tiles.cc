@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/base/status.h"
 #include "proto/wire.h"
 
 namespace quantd::client {
@@ -56,13 +55,9 @@ void PartialTiles::Add(const std::string& layer, int64_t tile_rows, Model& model
   };
 }
 
-void PartialTiles::Crop(ModelSink::Manifest& manifest) const {
-  const auto crop = [&](v1::TensorHeader& tensor) {
-    if (tensor.role() == "weight" && layers_.contains(tensor.layer()))
-      tensor.set_shape(0, layers_.at(tensor.layer()).own);
-  };
-  std::ranges::for_each(manifest.tensors, crop);
-  for (v1::Encoding& encoding : manifest.encodings) crop(*encoding.mutable_tensor());
+void PartialTiles::Crop(v1::TensorHeader& tensor) const {
+  if (tensor.role() == "weight" && layers_.contains(tensor.layer()))
+    tensor.set_shape(0, layers_.at(tensor.layer()).own);
 }
 
 void PartialTiles::Crop(v1::LayerReport& report) const {
@@ -75,18 +70,6 @@ void PartialTiles::Crop(v1::LayerReport& report) const {
   if (report.elements() > 0) report.set_elements(report.elements() - zeros);
   report.set_clipped_share(report.clipped_share() * static_cast<double>(rows.padded) /
                            static_cast<double>(rows.own));
-}
-
-absl::Status CroppingSink::Begin(const Manifest& manifest) {
-  for (const v1::TensorHeader& tensor : manifest.tensors) {
-    ASSIGN_OR_RETURN(sizes_.emplace_back(), wire::ByteSize(tensor));
-  }
-  return inner_.Begin(manifest);
-}
-
-absl::Status CroppingSink::Write(size_t tensor, int64_t offset, Bytes data) {
-  const int64_t wanted = std::clamp<int64_t>(sizes_[tensor] - offset, 0, std::ssize(data));
-  return wanted > 0 ? inner_.Write(tensor, offset, data.first(wanted)) : absl::OkStatus();
 }
 
 }  // namespace quantd::client

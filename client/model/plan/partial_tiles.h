@@ -18,7 +18,7 @@ class PartialTiles {
   static PartialTiles PadCodes(Model& model);
 
   // These two give the padded layers their own sizes back.
-  void Crop(ModelSink::Manifest& manifest) const;
+  void Crop(v1::TensorHeader& tensor) const;
   void Crop(v1::LayerReport& report) const;
 
  private:
@@ -32,20 +32,6 @@ class PartialTiles {
   void Add(const std::string& layer, int64_t tile_rows, Model& model);
 
   std::map<std::string, Rows> layers_;
-};
-
-// Passes on only as many bytes of each tensor as the manifest gives it.
-class CroppingSink final : public ModelSink {
- public:
-  explicit CroppingSink(ModelSink& inner) : inner_(inner) {}
-
-  absl::Status Begin(const Manifest& manifest) override;
-  absl::Status Write(size_t tensor, int64_t offset, Bytes data) override;
-  absl::Status Commit() override { return inner_.Commit(); }
-
- private:
-  ModelSink& inner_;
-  std::vector<int64_t> sizes_;
 };
 
 }  // namespace quantd::client

@@ -1,19 +1,26 @@
-// Turns a recipe, a model and its units into the calls to make.
+// Gives each of a model's layers its rule in a recipe.
 #pragma once
 
-#include <map>
 #include <string>
 #include <vector>
 
+#include "absl/container/btree_map.h"
+#include "absl/container/inlined_vector.h"
 #include "quantd/model.h"
 
 namespace quantd::client {
 
-// The headers of a model's tensors, by layer.
-using Layers = std::map<std::string, std::vector<v1::TensorHeader>>;
+using NamedTensor = decltype(Model::tensors)::value_type;
+using Layer = absl::InlinedVector<const NamedTensor*, 2>;
+// A model's tensors, by layer. They must stay in the model for as long as this is used.
+using Layers = absl::btree_map<absl::string_view, Layer>;
 
 // InvalidArgument for a tensor with a malformed name, type or shape.
 absl::StatusOr<Layers> LayersOf(const Model& model);
+
+v1::TensorHeader HeaderOf(const NamedTensor& tensor);
+// Null if it has none.
+const TensorSource* WeightOf(const Layer& layer);
 
 // The layers that the recipe quantizes, less those that an expression in `ignore` matches, or
 // whose module one does. Their rules lack `match`, which may be long.
@@ -22,14 +29,5 @@ absl::StatusOr<Selection> Match(const v1::Recipe& recipe, const Layers& layers,
 
 // Orders names as people do: "layers.2" before "layers.10".
 bool NaturalLess(const std::string& a, const std::string& b);
-
-// Returns calls with their `rule`, `unit` and `tensors`. One that rescales a
-// layer comes before the one that quantizes it.
-absl::StatusOr<std::vector<v1::QuantizeRequest::Start>> Resolve(const Selection& selection,
-                                                                const Layers& layers,
-                                                                const std::vector<v1::Unit>& units);
-absl::StatusOr<std::vector<v1::QuantizeRequest::Start>> Resolve(const v1::Recipe& recipe,
-                                                                const Layers& layers,
-                                                                const std::vector<v1::Unit>& units);
 
 }  // namespace quantd::client

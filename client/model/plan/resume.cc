@@ -2,42 +2,54 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/model/plan/model_plan.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 
 namespace quantd::client {
 namespace {
 
-template <class Messages>
-std::string Serialized(const Messages& messages) {
-  std::string bytes;
-  for (const auto& message : messages)
-    absl::StrAppend(&bytes, message.ByteSizeLong(), ":", message.SerializeAsString());
-  return bytes;
-}
+// Stands for a series of messages, which may be too long to hold as one text.
+class Digest {
+ public:
+  void Add(const google::protobuf::MessageLite& message) {
+    value_ = absl::StrCat(std::hash<std::string>()(value_ + ":" + message.SerializeAsString()));
+  }
+  const std::string& value() const { return value_; }
+
+ private:
+  std::string value_;
+};
 
 }  // namespace
 
 formats::Identity IdentityOf(const v1::Recipe& recipe, const std::vector<v1::Unit>& units,
                              const QuantizeOptions& options) {
+  Digest of_units;
+  for (const v1::Unit& unit : units) of_units.Add(unit);
   return {{"quantd's version", QUANTD_VERSION},
           {"the recipe", recipe.SerializeAsString()},
-          {"the units", Serialized(units)},
+          {"the units", of_units.value()},
           {"the layers to ignore", absl::StrJoin(options.ignore, "\n")},
           {"the target of bits", absl::StrFormat("%a", options.target_bits.value_or(0))}};
 }
 
-formats::Identity IdentityOf(const ModelSink::Manifest& manifest) {
+formats::Identity IdentityOf(const Inventory& inventory) {
+  Digest digest;
+  for (size_t i = 0; i < inventory.tensors.size(); ++i) digest.Add(inventory.tensors[i]);
+  for (size_t i = 0; i < inventory.encodings.size(); ++i) digest.Add(inventory.encodings[i]);
   return {{"the output's tensors",
-           absl::StrCat(Serialized(manifest.tensors), Serialized(manifest.encodings),
-                        absl::StrJoin(manifest.metadata, "\n", absl::PairFormatter("=")))}};
+           digest.value() + absl::StrJoin(inventory.metadata, "\n", absl::PairFormatter("="))}};
 }
 
-formats::Identity IdentityOf(const v1::ModelPlan& plan) {
-  std::vector<v1::QuantizeRequest::Start> starts;
-  for (const v1::ModelPlan::Call& call : plan.calls())
-    starts.emplace_back(call.start()).clear_writer_wait();
-  return {{"the session or its statistics", Serialized(starts)}};
+absl::StatusOr<formats::Identity> IdentityOf(const v1::PackedPlan& plan) {
+  Digest digest;
+  for (const std::string& bytes : plan.calls()) {
+    ASSIGN_OR_RETURN(auto call, Parsed<v1::ModelPlan::Call>(bytes));
+    call.mutable_start()->clear_writer_wait();
+    digest.Add(call.start());
+  }
+  return formats::Identity{{"the session or its statistics", digest.value()}};
 }
 
 absl::Status Conclude(formats::WorkFolder& work, const absl::Status& outcome) {
@@ -52,9 +64,9 @@ absl::Status Conclude(formats::WorkFolder& work, const absl::Status& outcome) {
 CallJournal::CallJournal(formats::WorkFolder& work)
     : work_(work), thread_([this](const std::stop_token& stop) { Record(stop); }) {}
 
-absl::Status CallJournal::Add(size_t call, const v1::QuantizeResponse::Result& result) {
+absl::Status CallJournal::Add(size_t call, const std::string& result) {
   const std::lock_guard lock(mutex_);
-  (*pending_.mutable_calls())[call] = result;
+  (*pending_.mutable_results())[call] = result;
   added_.notify_one();
   return status_;
 }
@@ -66,7 +78,7 @@ absl::Status CallJournal::Finish() {
 
 void CallJournal::Record(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  while (status_.ok() && added_.wait(lock, stop, [&] { return !pending_.calls().empty(); })) {
+  while (status_.ok() && added_.wait(lock, stop, [&] { return !pending_.results().empty(); })) {
     v1::Checkpoint checkpoint = std::exchange(pending_, {});
     lock.unlock();
     const absl::Status status = work_.Add(std::move(checkpoint));

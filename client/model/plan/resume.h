@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "client/io/work_folder.h"
-#include "quantd/model.h"
+#include "client/model/inventory.h"
 #include "quantd/run_options.h"
 
 namespace quantd::client {
@@ -15,9 +15,9 @@ namespace quantd::client {
 formats::Identity IdentityOf(const v1::Recipe& recipe, const std::vector<v1::Unit>& units,
                              const QuantizeOptions& options);
 // Likewise of where each tensor goes,
-formats::Identity IdentityOf(const ModelSink::Manifest& manifest);
+formats::Identity IdentityOf(const Inventory& inventory);
 // and of the calls, with the revisions of their statistics.
-formats::Identity IdentityOf(const v1::ModelPlan& plan);
+absl::StatusOr<formats::Identity> IdentityOf(const v1::PackedPlan& plan);
 
 // Settles the work of a run that has ended with `outcome`, and returns that with a word on any
 // work that is kept.
@@ -30,7 +30,7 @@ class CallJournal {
   explicit CallJournal(formats::WorkFolder& work);
 
   // Thread-safe. All of the call's outputs must be written. Returns any earlier failure to record.
-  absl::Status Add(size_t call, const v1::QuantizeResponse::Result& result);
+  absl::Status Add(size_t call, const std::string& result);
   // Waits until all are recorded.
   absl::Status Finish();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/model/plan/jobs.h"
+#include "client/model/plan/resolve.h"
 #include "client/model/plan/waiting.h"
 #include "kernels/base/status.h"
 #include "proto/wire.h"
@@ -10,107 +11,110 @@
 namespace quantd::client {
 
 Rewrite::Rewrite(const Model& model) : model_(model) {
-  for (const auto& [name, source] : model.tensors) {
-    latest_[name] = versions_.size();
-    versions_.push_back({wire::HeaderNamed(name, source.dtype, source.shape),
-                         ByteSize(source.dtype, source.shape).value_or(0), &source});
+  for (const NamedTensor& tensor : model.tensors) {
+    const TensorSource& source = tensor.second;
+    AddVersion(HeaderOf(tensor), {ByteSize(source.dtype, source.shape).value_or(0), &source});
   }
 }
 
+bool Rewrite::AddVersion(const v1::TensorHeader& header, const Version& version) {
+  const auto index = static_cast<uint32_t>(versions_.size());
+  versions_.push_back(version);
+  headers_.Add(header);
+  return latest_.try_emplace(headers_.name(index), index).second;
+}
+
 absl::Status Rewrite::Declare(const Tensors& tensors, const v1::Admission& admission) {
-  Step step{.admission = admission};
-  constexpr size_t kGone = SIZE_MAX;
-  for (const v1::TensorHeader& tensor : tensors) {
-    const auto latest = latest_.find(wire::TensorName(tensor));
-    step.declared.push_back(latest != latest_.end() ? latest->second : kGone);
-  }
+  Step step{.declared = static_cast<uint32_t>(tensors.size()),
+            .first_output = static_cast<uint32_t>(versions_.size()),
+            .outputs = static_cast<uint32_t>(admission.outputs_size())};
   for (const int input : admission.inputs()) {
     if (input < 0 || input >= tensors.size())
       return Invalid("the plan reads tensor %d of %d; plan the run again", input, tensors.size());
-    const v1::TensorHeader* own = Find(wire::TensorName(tensors[input]));
-    if (own == nullptr) {
+    const auto latest = latest_.find(wire::TensorName(tensors[input]));
+    if (latest == latest_.end()) {
       return Invalid("%s is missing, or used by two encodings; use the file as it was written",
                      wire::TensorLabel(tensors[input]));
     }
-    if (own->SerializeAsString() != tensors[input].SerializeAsString())
+    if (headers_[latest->second].SerializeAsString() != tensors[input].SerializeAsString()) {
       return Unready("%s has changed its type or shape; plan the run again",
-                     wire::TensorLabel(*own));
-    latest_.erase(wire::TensorName(*own));
+                     wire::TensorLabel(tensors[input]));
+    }
+    step.inputs.push_back({static_cast<uint32_t>(input), latest->second});
+    latest_.erase(latest);
   }
   for (const v1::TensorHeader& header : admission.outputs()) {
-    if (!latest_.try_emplace(wire::TensorName(header), versions_.size()).second) {
+    ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(header));
+    if (!AddVersion(header, {.bytes = bytes, .made_by = static_cast<uint32_t>(steps_.size())})) {
       return Invalid("%s exists already, and would be overwritten; rename it",
                      wire::TensorLabel(header));
     }
-    step.outputs.push_back(versions_.size());
-    ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(header));
-    versions_.push_back({.header = header, .bytes = bytes, .made_by = steps_.size()});
   }
   steps_.push_back(std::move(step));
   return absl::OkStatus();
 }
 
-const v1::TensorHeader* Rewrite::Find(const std::string& name) const {
-  const auto latest = latest_.find(name);
-  return latest != latest_.end() ? &versions_[latest->second].header : nullptr;
-}
-
-ModelSink::Manifest Rewrite::Result(std::vector<v1::Encoding> encodings) const {
-  ModelSink::Manifest result{{}, std::move(encodings), model_.metadata, model_.files};
-  result.tensors.reserve(latest_.size());
-  for (const auto& [name, version] : latest_) result.tensors.push_back(versions_[version].header);
+Inventory Rewrite::Settle(const PartialTiles& tiles) {
+  Inventory result{{}, {}, model_.metadata, model_.files};
+  for (const auto& [name, index] : latest_) {
+    v1::TensorHeader header = headers_[index];
+    tiles.Crop(header);
+    versions_[index].bytes = wire::ByteSize(header).value_or(0);
+    versions_[index].in_output = static_cast<uint32_t>(result.tensors.size());
+    result.tensors.Add(std::move(header));
+  }
+  latest_.clear();
+  headers_ = {};
+  for (Version& version : versions_) {
+    if (version.original != nullptr) version.original = &readers_.emplace_back(TensorSource{.read = version.original->read});
+  }
   return result;
 }
 
 int64_t Rewrite::InputBytes(const Step& step) const {
   int64_t bytes = 0;
-  for (const int input : step.admission.inputs()) bytes += versions_[step.declared[input]].bytes;
+  for (const Input& input : step.inputs) bytes += versions_[input.version].bytes;
   return bytes;
 }
 
-void Rewrite::Skip(const std::set<size_t>& finished) {
-  std::set<size_t> needed;
+void Rewrite::Skip(const std::vector<bool>& finished) {
+  std::vector<bool> needed(steps_.size());
   for (size_t number = steps_.size(); number-- > 0;) {
     Step& step = steps_[number];
-    step.skipped = finished.contains(number) && !needed.contains(number);
+    step.skipped = finished[number] && !needed[number];
     if (step.skipped) continue;
-    for (const int input : step.admission.inputs()) {
-      if (const auto maker = versions_[step.declared[input]].made_by) needed.insert(*maker);
+    for (const Input& input : step.inputs) {
+      if (const uint32_t maker = versions_[input.version].made_by; maker != kNone)
+        needed[maker] = true;
     }
   }
 }
 
-absl::Status Rewrite::Run(ModelSink& output, const ModelSink::Manifest& result, Call run,
-                          int concurrency, const Progress& progress, const CallOptions& call) {
-  constexpr int kMaxConcurrency = 256;
-  if (concurrency < 1 || concurrency > kMaxConcurrency) {
-    return Invalid("concurrency is %d; choose from 1 to %d", concurrency, kMaxConcurrency);
-  }
+absl::Status Rewrite::Run(ModelSink& output, const Inventory& result, Call run, int concurrency,
+                          const Progress& progress, const CallOptions& call) {
+  RETURN_IF_ERROR(CheckConcurrency(concurrency));
+  RETURN_IF_ERROR(BeginOutput(output, result));
   std::vector<const Version*> copies;
   int64_t total = 0;
-  size_t position = 0;
-  for (const auto& [name, index] : latest_) {
-    Version& version = versions_[index];
-    version.in_output = position++;
-    if (version.original == nullptr) continue;
+  for (const Version& version : versions_) {
+    if (version.original == nullptr || version.in_output == kNone) continue;
     copies.push_back(&version);
     total += version.bytes;
   }
-  std::vector<std::vector<size_t>> needs;
+  std::vector<std::vector<size_t>> needs(steps_.size());
   int64_t done = 0;
-  for (const Step& step : steps_) {
+  for (size_t number = 0; number < steps_.size(); ++number) {
+    const Step& step = steps_[number];
     total += InputBytes(step);
     if (step.skipped) done += InputBytes(step);
-    needs.emplace_back();
-    for (const int input : step.admission.inputs()) {
-      if (const auto maker = versions_[step.declared[input]].made_by)
-        needs.back().push_back(*maker);
+    for (const Input& input : step.inputs) {
+      if (const uint32_t maker = versions_[input.version].made_by; maker != kNone)
+        needs[number].push_back(maker);
     }
   }
-  RETURN_IF_ERROR(output.Begin(result));
 
   const auto advance = [&](int64_t bytes) {
-    const std::lock_guard lock(writing_);
+    const std::lock_guard lock(mutex_);
     done += bytes;
     if (progress) progress(done, total);
   };
@@ -120,12 +124,12 @@ absl::Status Rewrite::Run(ModelSink& output, const ModelSink::Manifest& result, 
   }));
   std::vector<std::byte> piece;
   for (const Version* version : copies) {
+    const std::string label = wire::TensorLabel(result.tensors[version->in_output]);
     for (int64_t offset = 0; offset < version->bytes; offset += wire::kChunkBytes) {
       RETURN_IF_ERROR(CheckCall(call));
       piece.resize(std::min(wire::kChunkBytes, version->bytes - offset));
-      RETURN_IF_ERROR(
-          Within(wire::TensorLabel(version->header), version->original->read(offset, piece)));
-      RETURN_IF_ERROR(output.Write(version->in_output.value(), offset, piece));
+      RETURN_IF_ERROR(Within(label, version->original->read(offset, piece)));
+      RETURN_IF_ERROR(output.Write(version->in_output, offset, piece));
       advance(std::ssize(piece));
     }
   }
@@ -142,30 +146,36 @@ absl::Status Rewrite::RunStep(size_t number, ModelSink& output, Call run,
   const auto sent = [&](int64_t bytes) {
     if (bytes > counted) advance(bytes - std::exchange(counted, bytes));
   };
-  TensorTraffic traffic{.sources = std::vector<const TensorSource*>(step.declared.size()),
-                        .expected = &step.admission,
-                        .sent = sent};
-  for (const int input : step.admission.inputs()) {
-    const Version& version = versions_[step.declared[input]];
-    traffic.sources[input] = version.original != nullptr ? version.original : &version.kept->source;
+  TensorTraffic traffic{.sources = std::vector<const TensorSource*>(step.declared), .sent = sent};
+  std::unique_lock lock(mutex_);
+  for (const auto [declared, index] : step.inputs) {
+    const TensorSource* original = versions_[index].original;
+    traffic.sources[declared] = original != nullptr ? original : &kept_.at(index).source;
   }
-  for (const size_t index : step.outputs) {
-    Version& version = versions_[index];
-    if (version.in_output) continue;
-    version.kept = std::make_unique<Version::Kept>();
-    version.kept->data.resize(version.bytes);
-    version.kept->source = TensorSource::Of({DType::kU8, {version.bytes}, version.kept->data});
+  for (uint32_t index = step.first_output; index < step.first_output + step.outputs; ++index) {
+    const Version& version = versions_[index];
+    if (version.in_output != kNone) continue;
+    Kept& kept = kept_[index];
+    kept.data.resize(version.bytes);
+    kept.source = TensorSource::Of({DType::kU8, {version.bytes}, kept.data});
   }
-  traffic.receive = [&](int index, int64_t offset, Bytes data) {
-    Version& version = versions_[step.outputs[index]];
-    const std::lock_guard lock(writing_);
-    if (version.in_output) return output.Write(*version.in_output, offset, data);
-    std::copy(data.begin(), data.end(), version.kept->data.begin() + offset);
-    return absl::OkStatus();
+  lock.unlock();
+  traffic.receive = [&](int place, int64_t offset, Bytes data) {
+    const uint32_t index = step.first_output + place;
+    const Version& version = versions_[index];
+    const std::lock_guard writing(mutex_);
+    if (version.in_output == kNone) {
+      std::ranges::copy(data, kept_.at(index).data.begin() + offset);
+      return absl::OkStatus();
+    }
+    const int64_t wanted = std::clamp<int64_t>(version.bytes - offset, 0, std::ssize(data));
+    return wanted > 0 ? output.Write(version.in_output, offset, data.first(wanted))
+                      : absl::OkStatus();
   };
   RETURN_IF_ERROR(run(number, traffic, call));
   sent(InputBytes(step));
-  for (const int input : step.admission.inputs()) versions_[step.declared[input]].kept.reset();
+  lock.lock();
+  for (const Input& input : step.inputs) kept_.erase(input.version);
   return absl::OkStatus();
 }
 

@@ -1,7 +1,6 @@
 #include "client/model/plan/selection.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -36,7 +35,7 @@ absl::Status NothingLeft(const Selection& matched, const Selection& selection) {
 // Calibration names the single experts of a stack, which the model may hold whole.
 void LeaveOutStackedExperts(const Layers& layers, std::vector<v1::Unit>& units) {
   std::set<std::string> apart;
-  for (const auto& [layer, tensors] : layers) apart.insert(formats::ExpertsOf(layer));
+  for (const auto& [layer, tensors] : layers) apart.insert(formats::ExpertsOf(std::string(layer)));
   const auto is_stacked = [&](const std::string& layer) {
     const std::string experts = formats::ExpertsOf(layer);
     return !experts.empty() && !apart.contains(experts);
@@ -105,17 +104,23 @@ absl::StatusOr<Job> Prepare(Job job, ModelSink& output, const QuantizeOptions& o
   }
   ASSIGN_OR_RETURN(layers, LayersOf(model));
   LeaveOutStackedExperts(layers, job.units);
+  for (const auto& [name, tensor] : model.tensors) {
+    if (!name.ends_with(absl::StrCat(".", wire::kInputSquaresRole)))
+      job.model_bytes += ByteSize(tensor.dtype, tensor.shape).value_or(0);
+  }
+  // Formats are never chosen among tiles.
+  if (!options.target_bits) job.tiles = PartialTiles::Pad(job.selection, model);
   return job;
 }
 
-void ListUnquantized(const Job& job, const ModelSink::Manifest& output, v1::Report& report) {
-  std::unordered_set<std::string> quantized;
-  for (const v1::Encoding& encoding : output.encodings)
-    quantized.insert(wire::TensorName(encoding.tensor()));
+void ListUnquantized(const Job& job, const Inventory& output, v1::Report& report) {
+  NameSet quantized;
+  for (size_t i = 0; i < output.encodings.size(); ++i) quantized.insert(output.encodings.name(i));
   int64_t float_bytes = 0;
-  for (const v1::TensorHeader& header : output.tensors) {
-    const std::string name = wire::TensorName(header);
+  for (size_t i = 0; i < output.tensors.size(); ++i) {
+    const std::string name(output.tensors.name(i));
     if (quantized.contains(name) || !job.model.tensors.contains(name)) continue;
+    const v1::TensorHeader header = output.tensors[i];
     report.add_unquantized(name);
     if (header.shape_size() < 2 || !IsQuantizable(wire::FromProto(header.dtype()))) continue;
     v1::FloatTensor& tensor = *report.add_left_in_float();

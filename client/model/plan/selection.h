@@ -1,6 +1,8 @@
 // Settles what a run quantizes, and accounts for what it does not.
 #pragma once
 
+#include "client/model/inventory.h"
+#include "client/model/plan/partial_tiles.h"
 #include "client/model/plan/resolve.h"
 #include "quantd/run_options.h"
 
@@ -13,6 +15,8 @@ struct Job {
   std::vector<v1::Unit> units;
   Selection selection = {};
   std::vector<std::string> warnings = {};
+  PartialTiles tiles = {};   // What `model` is padded with.
+  int64_t model_bytes = 0;   // Without that.
   int64_t source_bytes = 0;  // Of a source that was quantized already.
 };
 
@@ -22,6 +26,6 @@ absl::StatusOr<Job> Prepare(Job job, ModelSink& output, const QuantizeOptions& o
 
 // Lists the tensors that are not quantized, with the reasons, and warns if they are most of the
 // model, or if it has grown.
-void ListUnquantized(const Job& job, const ModelSink::Manifest& output, v1::Report& report);
+void ListUnquantized(const Job& job, const Inventory& output, v1::Report& report);
 
 }  // namespace quantd::client

@@ -61,7 +61,7 @@ absl::StatusOr<std::unique_ptr<StepwiseOutput>> StepwiseOutput::Begin(
   if (!destination)
     return Invalid("that format cannot be written in steps; use raw or compressed-tensors");
   RETURN_IF_ERROR(work.Require(destination->settings));
-  RETURN_IF_ERROR(work.Require(IdentityOf(manifest)));
+  RETURN_IF_ERROR(work.Require(IdentityOf(Inventory::Of(manifest))));
   output->sink_->StageIn(work.staging());
   RETURN_IF_ERROR(output->sink_->Begin(manifest));
   for (size_t i = 0; i < manifest.tensors.size(); ++i)

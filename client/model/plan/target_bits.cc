@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <queue>
 #include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/model/conventions.h"
+#include "client/model/plan/calls.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "proto/scheme.h"
@@ -40,16 +42,26 @@ static_assert(std::ssize(kCodecs) < kFormats);
 constexpr size_t kMaxPatternBytes = 16'384;
 
 struct Tradeoff {
+  int format = kOwn;
   double bits = 0;
   double loss = 0;
 };
 
+// What the choice needs of a unit's consumer.
+struct Member {
+  const std::string* layer;  // The selection's own name for it.
+  int input_axis;
+  std::optional<double> sensitivity;
+  int64_t elements = 0;
+  double loss = 0;  // In the latest trial.
+};
+
 // Layers that get one format.
 struct Group {
-  v1::Rule rule;
-  std::vector<v1::Consumer> layers = {};
-  std::map<int, Tradeoff> tradeoffs = {};  // Of the formats that fit it.
-  int chosen = kOwn;
+  const v1::Rule* rule;
+  std::vector<Member> layers = {};
+  std::vector<Tradeoff> tradeoffs = {};  // Of the formats that fit it.
+  size_t chosen = 0;                     // One of those.
   bool has_experts = false;
 };
 
@@ -97,29 +109,35 @@ std::optional<v1::Rule> InFormat(v1::Rule rule, int format) {
 // Names that must get one format, joined as they are found.
 class Partners {
  public:
-  void Join(const std::string& a, const std::string& b) {
-    const std::string first = Leader(a), second = Leader(b);
+  void Join(absl::string_view a, absl::string_view b) {
+    const absl::string_view first = Leader(a), second = Leader(b);
     if (first != second) follows_[second] = first;
   }
 
-  std::string Leader(std::string name) const {
+  absl::string_view Leader(absl::string_view name) const {
     while (follows_.contains(name)) name = follows_.at(name);
     return name;
   }
 
  private:
-  std::map<std::string, std::string> follows_;
+  absl::btree_map<absl::string_view, absl::string_view> follows_;
 };
 
-absl::StatusOr<std::vector<Group>> GroupsOf(const std::vector<Start>& calls,
-                                            const Selection& selection) {
+absl::StatusOr<std::deque<Group>> GroupsOf(const Selection& selection, const Layers& layers,
+                                           const std::vector<v1::Unit>& units) {
+  ASSIGN_OR_RETURN(const Calls calls, Calls::Of(selection, layers, units));
   Partners partners;
-  std::vector<v1::Consumer> consumers;
-  for (const Start& call : calls) {
-    const size_t first = consumers.size();
-    std::ranges::copy_if(call.unit().consumers(), std::back_inserter(consumers),
-                         [](const v1::Consumer& each) { return !each.rescale_only(); });
-    const std::string label = LayerLabel(consumers[first].layer());
+  std::deque<Member> members;
+  for (size_t number = 0; number < calls.size(); ++number) {
+    const Start call = calls[number];
+    const size_t first = members.size();
+    for (const v1::Consumer& consumer : call.unit().consumers()) {
+      if (consumer.rescale_only()) continue;
+      members.push_back(
+          {&selection.rules.find(consumer.layer())->first, wire::InputAxis(consumer),
+           consumer.has_sensitivity() ? std::optional(consumer.sensitivity()) : std::nullopt});
+    }
+    const std::string label = LayerLabel(*members[first].layer);
     const v1::Method& method = call.rule().method();
     if (method.has_per_block())
       RETURN_IF_ERROR(Within(label, Scheme::Of(method.per_block()).status()));
@@ -132,27 +150,27 @@ absl::StatusOr<std::vector<Group>> GroupsOf(const std::vector<Start>& calls,
           "the layer a `keep` rule",
           label);
     }
-    for (size_t i = first; i < consumers.size(); ++i) {
-      const std::string& layer = consumers[i].layer();
-      partners.Join(consumers[first].layer(), layer);
+    for (size_t i = first; i < members.size(); ++i) {
+      const std::string& layer = *members[i].layer;
+      partners.Join(*members[first].layer, layer);
       // Runtimes load the experts of a layer in one format.
       if (const std::string experts = formats::ExpertsOf(layer); !experts.empty())
-        partners.Join(experts, layer);
+        partners.Join(absl::string_view(layer).substr(0, experts.size()), layer);
     }
   }
   for (const std::vector<std::string>& set : selection.fused) {
     for (const std::string& layer : set) partners.Join(set[0], layer);
   }
-  std::vector<Group> groups;
-  std::map<std::pair<std::string, const v1::Rule*>, size_t> places;
-  for (const v1::Consumer& consumer : consumers) {
-    const v1::Rule& rule = *selection.rules.at(consumer.layer());
+  std::deque<Group> groups;
+  absl::btree_map<std::pair<absl::string_view, const v1::Rule*>, size_t> places;
+  for (const Member& member : members) {
+    const v1::Rule* rule = selection.rules.at(*member.layer).get();
     const auto [place, is_new] =
-        places.try_emplace({partners.Leader(consumer.layer()), &rule}, groups.size());
+        places.try_emplace({partners.Leader(*member.layer), rule}, groups.size());
     if (is_new) groups.push_back({rule});
     Group& group = groups[place->second];
-    group.layers.push_back(consumer);
-    group.has_experts |= selection.for_runtimes && !formats::ExpertsOf(consumer.layer()).empty();
+    group.layers.push_back(member);
+    group.has_experts |= selection.for_runtimes && !formats::ExpertsOf(*member.layer).empty();
   }
   return groups;
 }
@@ -164,14 +182,12 @@ std::optional<int64_t> BytesUnder(const v1::Rule& rule, const Group& group, cons
   if (!scheme.ok() || (group.has_experts && scheme->is_float() && !scheme->is_packed()))
     return std::nullopt;
   int64_t bytes = 0;
-  for (const v1::Consumer& consumer : group.layers) {
-    const std::vector<v1::TensorHeader>& tensors = layers.at(consumer.layer());
-    const auto weight = std::ranges::find(tensors, "weight", &v1::TensorHeader::role);
-    if (weight == tensors.end()) return std::nullopt;
-    const auto blocking =
-        scheme->BlockingOf(wire::ToShape(weight->shape()), wire::InputAxis(consumer));
+  for (const Member& member : group.layers) {
+    const TensorSource* weight = WeightOf(layers.at(*member.layer));
+    if (weight == nullptr) return std::nullopt;
+    const auto blocking = scheme->BlockingOf(weight->shape, member.input_axis);
     if (!blocking.ok()) return std::nullopt;
-    bytes += scheme->StoredBytes(wire::FromProto(weight->dtype()), *blocking);
+    bytes += scheme->StoredBytes(weight->dtype, *blocking);
   }
   return bytes;
 }
@@ -185,8 +201,8 @@ class RecipeBuilder {
     if (open == nullptr || open->match().size() > kMaxPatternBytes)
       *(open = recipe.add_rules()) = rule;
     std::set<std::string> patterns;
-    for (const v1::Consumer& consumer : group.layers) {
-      const std::string& layer = consumer.layer();
+    for (const Member& member : group.layers) {
+      const std::string& layer = *member.layer;
       // The experts of a layer are all in one group, under one pattern for each of their matrices.
       const std::string experts = formats::ExpertsOf(layer);
       patterns.insert(
@@ -207,63 +223,61 @@ class RecipeBuilder {
 
 class Chooser {
  public:
-  Chooser(std::vector<Group> groups, const Layers& layers, Trial trial)
+  Chooser(std::deque<Group> groups, const Layers& layers, Trial trial)
       : groups_(std::move(groups)), layers_(layers), trial_(trial) {
-    for (const Group& group : groups_)
-      weighed_ &= std::ranges::all_of(group.layers, &v1::Consumer::has_sensitivity);
-    weighed_ &= std::ranges::any_of(groups_, [](const Group& group) {
-      return std::ranges::any_of(group.layers,
-                                 [](const auto& layer) { return layer.sensitivity() > 0; });
-    });
+    bool any_matters = false;
+    for (Group& group : groups_) {
+      for (Member& member : group.layers) {
+        members_[*member.layer] = &member;
+        weighed_ &= member.sensitivity.has_value();
+        any_matters |= member.sensitivity > 0;
+      }
+    }
+    weighed_ &= any_matters;
   }
 
-  // Rounds to nearest, which is quick, and ranks formats much as the full rule would.
   absl::Status Measure(int format) {
-    RecipeBuilder builder;
+    Selection selection;
+    std::map<std::string, std::shared_ptr<const v1::Rule>> rules;  // By their bytes.
     std::vector<Group*> tried;
     for (Group& group : groups_) {
-      std::optional<v1::Rule> rule = InFormat(group.rule, format);
+      const std::optional<v1::Rule> rule = InFormat(*group.rule, format);
       const std::optional<int64_t> bytes = rule ? BytesUnder(*rule, group, layers_) : std::nullopt;
       if (!rule || !bytes) continue;
-      group.tradeoffs[format].bits = 8 * static_cast<double>(*bytes);
-      rule->clear_transforms();
-      rule->clear_rounding();
-      // Without sensitivities the loss is the output's, where that can be had; a sample is too
-      // rough.
-      if (!rule->has_measure_output()) rule->set_measure_output(!weighed_);
-      rule->set_allow_missing_gram(true);
-      v1::PerBlock& method = *rule->mutable_method()->mutable_per_block();
-      if (method.scale_fit() == v1::PerBlock::SCALE_FIT_SEARCH) method.clear_scale_fit();
-      builder.Add(*std::move(rule), group);
+      group.tradeoffs.reserve(group.tradeoffs.size() + 1);
+      group.tradeoffs.push_back({format, 8 * static_cast<double>(*bytes)});
+      const v1::Rule to_try = ForTrial(*rule);
+      std::shared_ptr<const v1::Rule>& shared = rules[to_try.SerializeAsString()];
+      if (shared == nullptr) shared = std::make_shared<v1::Rule>(to_try);
+      for (const Member& member : group.layers) selection.rules[*member.layer] = shared;
       tried.push_back(&group);
     }
     if (tried.empty()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const v1::Report report, trial_(builder.recipe, /*observed=*/!weighed_));
-    std::map<std::string, const v1::LayerReport*> figures;
-    for (const v1::LayerReport& layer : report.layers()) figures[layer.name()] = &layer;
+    const auto take = [&](const v1::LayerReport& layer) {
+      Member& member = *members_.at(layer.name());
+      member.elements = layer.elements();
+      member.loss = Loss(member, layer);
+    };
+    RETURN_IF_ERROR(trial_(std::move(selection), /*observed=*/!weighed_, take));
     for (Group* group : tried) {
-      Tradeoff& tradeoff = group->tradeoffs[format];
-      for (const v1::Consumer& consumer : group->layers) {
-        const v1::LayerReport& layer = *figures.at(consumer.layer());
-        elements_[layer.name()] = layer.elements();
-        tradeoff.loss += Loss(consumer, layer);
-      }
+      for (const Member& member : group->layers) group->tradeoffs.back().loss += member.loss;
     }
     return absl::OkStatus();
   }
 
   absl::StatusOr<v1::Report> Choose(double target_bits) {
     double elements = 0;
-    for (const auto& [layer, count] : elements_) elements += static_cast<double>(count);
+    for (const auto& [layer, member] : members_) elements += static_cast<double>(member->elements);
     double bits = 0;
     for (Group& group : groups_) {
       if (group.tradeoffs.empty()) {
         return Invalid("%s fits none of the formats to choose from; give it a `keep` rule",
-                       LayerLabel(group.layers[0].layer()));
+                       LayerLabel(*group.layers[0].layer));
       }
-      group.chosen = std::ranges::min_element(group.tradeoffs, {}, [](const auto& each) {
-                       return std::pair(each.second.bits, each.second.loss);
-                     })->first;
+      const auto smallest = std::ranges::min_element(group.tradeoffs, {}, [](const Tradeoff& each) {
+        return std::pair(each.bits, each.loss);
+      });
+      group.chosen = smallest - group.tradeoffs.begin();
       bits += group.tradeoffs[group.chosen].bits;
     }
     if (bits > target_bits * elements) {
@@ -274,8 +288,10 @@ class Chooser {
     }
     bits = Spend(bits, target_bits * elements);
     RecipeBuilder builder;
-    for (const Group& group : groups_)
-      builder.Add(InFormat(group.rule, group.chosen).value_or(group.rule), group);
+    for (const Group& group : groups_) {
+      const int format = group.tradeoffs[group.chosen].format;
+      builder.Add(InFormat(*group.rule, format).value_or(*group.rule), group);
+    }
     v1::Report report;
     *report.mutable_recipe() = std::move(builder.recipe);
     report.set_bits_per_weight(bits / elements);
@@ -288,8 +304,21 @@ class Chooser {
   }
 
  private:
-  double Loss(const v1::Consumer& consumer, const v1::LayerReport& layer) const {
-    if (weighed_) return consumer.sensitivity() * layer.noise();
+  // Rounds to nearest, which is quick, and ranks formats much as the full rule would.
+  v1::Rule ForTrial(v1::Rule rule) const {
+    rule.clear_optional();
+    rule.clear_transforms();
+    rule.clear_rounding();
+    // Without sensitivities the loss is the output's, where that can be had; a sample is too rough.
+    if (!rule.has_measure_output()) rule.set_measure_output(!weighed_);
+    rule.set_allow_missing_gram(true);
+    v1::PerBlock& method = *rule.mutable_method()->mutable_per_block();
+    if (method.scale_fit() == v1::PerBlock::SCALE_FIT_SEARCH) method.clear_scale_fit();
+    return rule;
+  }
+
+  double Loss(const Member& member, const v1::LayerReport& layer) const {
+    if (weighed_) return member.sensitivity.value_or(0) * layer.noise();
     const double signal = layer.has_output() ? layer.output().signal() : layer.signal();
     return signal > 0 ? (layer.has_output() ? layer.output().noise() : layer.noise()) / signal : 0;
   }
@@ -297,17 +326,18 @@ class Chooser {
   struct Upgrade {
     double rate = 0;  // The loss saved for each bit.
     double cost = 0;
-    int format = kOwn;
+    size_t tradeoff = 0;
   };
 
   // The change that gains most for each bit. Its rate is 0 if none both gains and fits.
   static Upgrade BestUpgrade(const Group& group, double spare) {
     const Tradeoff& now = group.tradeoffs.at(group.chosen);
     Upgrade best;
-    for (const auto& [format, tradeoff] : group.tradeoffs) {
+    for (size_t index = 0; index < group.tradeoffs.size(); ++index) {
+      const Tradeoff& tradeoff = group.tradeoffs[index];
       const double cost = tradeoff.bits - now.bits;
       const double rate = (now.loss - tradeoff.loss) / std::max(cost, 1.0);
-      if (cost <= spare && rate > best.rate) best = {rate, cost, format};
+      if (cost <= spare && rate > best.rate) best = {rate, cost, index};
     }
     return best;
   }
@@ -327,7 +357,7 @@ class Chooser {
       queue.pop();
       Group& group = groups_[-negated];
       if (const Upgrade best = BestUpgrade(group, budget - bits); best.rate == rate) {
-        group.chosen = best.format;
+        group.chosen = best.tradeoff;
         bits += best.cost;
       }
       offer(-negated);
@@ -335,11 +365,11 @@ class Chooser {
     return bits;
   }
 
-  std::vector<Group> groups_;
+  std::deque<Group> groups_;
+  absl::btree_map<absl::string_view, Member*> members_;
   const Layers& layers_;
   Trial trial_;
   bool weighed_ = true;  // Whether every layer has a sensitivity, and not all are 0.
-  std::map<std::string, int64_t> elements_;
 };
 
 }  // namespace
@@ -349,8 +379,7 @@ absl::StatusOr<v1::Report> ChooseFormats(const Selection& selection, const Layer
                                          Trial trial) {
   if (!std::isfinite(target_bits) || target_bits <= 0)
     return Invalid("the target is %g bits; give a number such as 4.5", target_bits);
-  ASSIGN_OR_RETURN(const std::vector<Start> calls, Resolve(selection, layers, units));
-  ASSIGN_OR_RETURN(std::vector<Group> groups, GroupsOf(calls, selection));
+  ASSIGN_OR_RETURN(std::deque<Group> groups, GroupsOf(selection, layers, units));
   Chooser chooser(std::move(groups), layers, trial);
   for (int format = 0; format < kFormats; ++format) RETURN_IF_ERROR(chooser.Measure(format));
   return chooser.Choose(target_bits);

@@ -6,8 +6,10 @@
 
 namespace quantd::client {
 
-// Quantizes the model into nothing, with or without the session's statistics.
-using Trial = absl::FunctionRef<absl::StatusOr<v1::Report>(const v1::Recipe&, bool observed)>;
+using TakeFigures = absl::FunctionRef<void(const v1::LayerReport&)>;
+// Quantizes those layers into nothing, with or without the session's statistics. It hands over
+// their figures one at a time, in any order.
+using Trial = absl::FunctionRef<absl::Status(Selection, bool observed, TakeFigures)>;
 
 // Returns a report with just `recipe`, `bits_per_weight` and any warnings. The recipe's
 // rules keep their stages, and change only their number format and group size.

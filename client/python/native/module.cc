@@ -16,6 +16,7 @@
 #include "client/model/formats/compressed_tensors/assets.h"
 #include "client/model/formats/compressed_tensors/quantized_source.h"
 #include "client/model/formats/formats.h"
+#include "client/model/plan/calls.h"
 #include "client/model/plan/model_runs.h"
 #include "client/model/plan/resume.h"
 #include "client/model/plan/stepwise_output.h"
@@ -68,8 +69,9 @@ struct PyModel {
     const client::Job job = PreparedJob(model, options);
     std::vector<std::pair<std::string, bool>> calls;
     const client::Layers layers = Unwrap(client::LayersOf(job.model));
-    for (v1::QuantizeRequest::Start& call :
-         Unwrap(client::Resolve(job.selection, layers, job.units))) {
+    const client::Calls all = Unwrap(client::Calls::Of(job.selection, layers, job.units));
+    for (size_t number = 0; number < all.size(); ++number) {
+      v1::QuantizeRequest::Start call = all[number];
       call.clear_tensors();
       calls.emplace_back(JsonOf(call, /*defaults=*/false),
                          !NeededStatistics::Of(call.rule()).empty());
@@ -320,9 +322,9 @@ void BindModels(nb::module_& module) {
       .def("prepared_layers",
            [](const PyModel& self, const std::string& options) {
              Names names;
-             for (const auto& entry :
-                  Unwrap(client::LayersOf(PreparedJob(self.model, options).model)))
-               names.push_back(entry.first);
+             const client::Job job = PreparedJob(self.model, options);
+             for (const auto& entry : Unwrap(client::LayersOf(job.model)))
+               names.emplace_back(entry.first);
              return names;
            })
       .def("calls", &PyModel::Calls)

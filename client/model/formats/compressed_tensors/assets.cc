@@ -187,22 +187,26 @@ std::optional<std::string> Assets::LeftBehind(const std::vector<std::string>& so
                           : "");
 }
 
-absl::Status Assets::Write(const OutputFolder& output, const nlohmann::json& quantization) const {
+absl::Status Assets::Write(const OutputFolder& output, const std::string& config) const {
   for (const std::string& name : files_) {
     std::error_code ignored;  // Creating the file then fails, and says why.
     fs::create_directories(fs::path(output / name).parent_path(), ignored);
     RETURN_IF_ERROR(CopyFile((folder_ / name).string(), output / name));
   }
+  return WriteWhole(output / kConfigName, wire::AsBytes(config));
+}
+
+std::string Assets::ConfigText(nlohmann::json quantization) const {
   nlohmann::json config = config_;
   config.erase(kQuantizationKey);
   config.erase(kOlderQuantizationKey);
   for (nlohmann::json& part : config) {
     if (part.is_object()) part.erase(kQuantizationKey);
   }
-  if (!quantization.is_null()) config[kQuantizationKey] = quantization;
+  if (!quantization.is_null()) config[kQuantizationKey] = std::move(quantization);
   std::string text = config.dump(2) + "\n";
   RE2::GlobalReplace(&text, absl::StrCat("\"", NumberMark(), "([^\"]*)\""), "\\1");
-  return WriteWhole(output / kConfigName, wire::AsBytes(text));
+  return text;
 }
 
 }  // namespace quantd::formats

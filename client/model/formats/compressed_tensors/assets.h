@@ -29,8 +29,10 @@ class Assets {
   // A warning of what else the folder holds, besides the model's `sources` and the `output`.
   std::optional<std::string> LeftBehind(const std::vector<std::string>& sources,
                                         const std::filesystem::path& output) const;
-  // Copies them. `quantization`, unless null, takes the place of any in the configuration.
-  absl::Status Write(const OutputFolder& output, const nlohmann::json& quantization) const;
+  // The text of config.json. `quantization`, unless null, takes the place of any in it.
+  std::string ConfigText(nlohmann::json quantization) const;
+  // Copies them, with that text as config.json.
+  absl::Status Write(const OutputFolder& output, const std::string& config) const;
 
  private:
   absl::Status AddFolder(const std::string& name);

@@ -37,23 +37,22 @@ ordered_json Fp8KvCache() {
 
 class Translator {
  public:
-  Translator(const ModelSink::Manifest& manifest, const Architecture& architecture)
-      : manifest_(manifest), architecture_(architecture) {
-    for (size_t i = 0; i < manifest.tensors.size(); ++i)
-      left_[wire::TensorName(manifest.tensors[i])] = i;
+  Translator(const Inventory& inventory, const Architecture& architecture)
+      : tensors_(inventory.tensors), encodings_(inventory.encodings), architecture_(architecture) {
+    for (size_t i = 0; i < tensors_.size(); ++i) left_[tensors_.name(i)] = i;
   }
 
   absl::StatusOr<CompressedLayout> Run(const std::vector<std::string>& tied_layers) {
     std::map<std::string, std::vector<std::string>> faults;
-    for (const v1::Encoding& encoding : manifest_.encodings) {
-      const std::string& layer = encoding.tensor().layer();
-      const absl::StatusOr<ordered_json> scheme = AddLayer(encoding);
+    for (size_t i = 0; i < encodings_.size(); ++i) {
+      const absl::string_view layer = encodings_.layer(i);
+      const absl::StatusOr<ordered_json> scheme = AddLayer(encodings_[i]);
       if (!scheme.ok()) {
         faults[std::string(scheme.status().message())].push_back(Quote(layer));
         continue;
       }
       const auto known = std::ranges::find(schemes_, *scheme);
-      quantized_[layer] = {&encoding,
+      quantized_[layer] = {&encodings_.form(i),
                            known != schemes_.end() ? &*known : &schemes_.emplace_back(*scheme)};
     }
     std::vector<std::string> lines;
@@ -63,8 +62,8 @@ class Translator {
     }
     if (!lines.empty()) return absl::InvalidArgumentError(Listed(lines, "\n"));
 
-    for (const auto& [name, index] : left_) AddFloat(name, index);
-    std::set<std::string> matrices = floats_;
+    for (const auto& [name, index] : left_) AddFloat(index);
+    NameSet matrices = floats_;
     for (const auto& [layer, quantized] : quantized_) matrices.insert(layer);
     ASSIGN_OR_RETURN(Verdicts verdicts, JudgeRuntimes(architecture_, quantized_, float_weights_,
                                                       FusedSets(architecture_, matrices)));
@@ -82,28 +81,29 @@ class Translator {
   }
 
  private:
-  void AddFloat(const std::string& name, size_t index) {
-    const v1::TensorHeader& header = manifest_.tensors[index];
-    layout_.tensors.push_back({header, index});
-    if (header.role() == "weight") float_weights_.insert(header.layer());
+  void AddFloat(size_t index) {
+    const std::string name(tensors_.name(index));
+    const v1::TensorHeader header = tensors_[index];
+    layout_.tensors.Add(header, index);
+    if (header.role() == "weight") float_weights_.insert(tensors_.layer(index));
     if (header.role() == "weight" && header.shape_size() == 2) {
-      floats_.insert(header.layer());
+      floats_.insert(tensors_.layer(index));
       has_strangers_ |= architecture_.HeldAs(header.layer()) == Held::kUnknown &&
                         architecture_.TowerOf(header.layer()).empty();
     }
     if (header.shape_size() != 3) return;
     // vLLM asks for the scheme of a stack by the names of its matrices.
     const std::optional<Stack> stack = architecture_.StackOf(name);
-    if (stack) floats_.insert(absl::StrCat(stack->experts, ".0.", stack->parts[0]));
+    if (stack) names_.KeepIn(floats_, absl::StrCat(stack->experts, ".0.", stack->parts[0]));
     has_strangers_ |=
         !stack && header.role() != "weight" && name.find("expert") != std::string::npos;
   }
 
   bool HasKvScales() const {
     return std::ranges::any_of(left_, [&](const auto& each) {
-      const v1::TensorHeader& header = manifest_.tensors[each.second];
+      const v1::TensorHeader& header = tensors_.form(each.second);
       return header.role() == "k_scale" && wire::ToShape(header.shape()) == Shape{1} &&
-             left_.contains(header.layer() + ".v_scale");
+             left_.contains(absl::StrCat(tensors_.layer(each.second), ".v_scale"));
     });
   }
 
@@ -113,14 +113,14 @@ class Translator {
     return node.empty() || role.empty() ? std::nullopt : std::optional(node.mapped());
   }
 
-  DType TypeOf(size_t index) const { return wire::FromProto(manifest_.tensors[index].dtype()); }
+  DType TypeOf(size_t index) const { return wire::FromProto(tensors_.form(index).dtype()); }
 
   // Whether it is stored [in, out], as a unit says or its bias shows.
   bool IsTransposed(const v1::Encoding& encoding) const {
     const auto bias = left_.find(encoding.tensor().layer() + ".bias");
     return (encoding.has_input_axis() && encoding.input_axis() == 0) ||
            (bias != left_.end() &&
-            ElementCount(wire::ToShape(manifest_.tensors[bias->second].shape())) !=
+            ElementCount(wire::ToShape(tensors_.form(bias->second).shape())) !=
                 encoding.tensor().shape(0));
   }
 
@@ -148,8 +148,7 @@ class Translator {
 
     const auto store = [&](const char* role, DType dtype, const Shape& sizes, size_t source,
                            std::optional<Packer> packer = {}) {
-      layout_.tensors.push_back(
-          {wire::MakeHeader(layer, role, dtype, sizes), source, std::move(packer)});
+      layout_.tensors.Add(wire::MakeHeader(layer, role, dtype, sizes), source, {std::move(packer)});
     };
     if (PacksIntoWords(scheme, encoding.has_activations())) {
       const int bits = scheme.dense_bits();
@@ -160,9 +159,8 @@ class Translator {
               *zero_points, Packer::OfZeroPoints(bits, stored.scales));
       }
       const Bytes sizes = std::as_bytes(std::span(shape));
-      layout_.tensors.push_back(
-          {.header = wire::MakeHeader(layer, "weight_shape", DType::kI64, {2}),
-           .constant = {sizes.begin(), sizes.end()}});
+      layout_.tensors.Add(wire::MakeHeader(layer, "weight_shape", DType::kI64, {2}), std::nullopt,
+                          {.constant = {sizes.begin(), sizes.end()}});
     } else if (scheme.is_packed()) {
       store("weight_packed", DType::kU8, {shape[0], shape[1] / 2}, *codes);
     } else {
@@ -184,16 +182,17 @@ class Translator {
   bool CanTargetLinear() const {
     return schemes_.size() == 1 && architecture_.known() && !has_strangers_ &&
            std::ranges::none_of(quantized_, [&](const auto& each) {
-             const Held held = architecture_.HeldAs(each.first);
+             const Held held = architecture_.HeldAs(std::string(each.first));
              return held == Held::kHead || held == Held::kEmbedding;
            });
   }
 
   // Whether there are quantized embeddings, and all are among those layers.
-  bool HasAllEmbeddings(const std::set<std::string>& layers) const {
+  bool HasAllEmbeddings(const NameSet& layers) const {
     std::set<bool> are_among;
     for (const auto& [layer, quantized] : quantized_) {
-      if (architecture_.HeldAs(layer) == Held::kEmbedding) are_among.insert(layers.contains(layer));
+      if (architecture_.HeldAs(std::string(layer)) == Held::kEmbedding)
+        are_among.insert(layers.contains(layer));
     }
     return are_among == std::set{true};
   }
@@ -203,7 +202,7 @@ class Translator {
     std::vector<const ordered_json*> groups;
     for (const bool experts : {true, false}) {
       for (const auto& [layer, quantized] : quantized_) {
-        if (ExpertsOf(layer).empty() != experts &&
+        if (ExpertsOf(std::string(layer)).empty() != experts &&
             std::ranges::count(groups, quantized.scheme) == 0)
           groups.push_back(quantized.scheme);
       }
@@ -211,9 +210,9 @@ class Translator {
     ordered_json config = {{"quant_method", "compressed-tensors"},
                            {"format", groups[0]->at("format")},
                            {"quantization_status", "compressed"}};
-    std::set<std::string> all;
+    NameSet all;
     for (size_t i = 0; i < groups.size(); ++i) {
-      std::set<std::string> members, others = floats_;
+      NameSet members, others = floats_;
       for (const auto& [layer, quantized] : quantized_)
         (quantized.scheme == groups[i] ? members : others).insert(layer);
       if (groups[i]->at("format") != groups[0]->at("format")) config["format"] = "mixed-precision";
@@ -228,14 +227,16 @@ class Translator {
     return config;
   }
 
-  const ModelSink::Manifest& manifest_;
+  const HeaderTable& tensors_;
+  const EncodingTable& encodings_;
   const Architecture& architecture_;
-  std::map<std::string, size_t> left_;
+  NameStore names_;  // Those that the inventory lacks.
+  absl::btree_map<absl::string_view, size_t> left_;
   std::deque<ordered_json> schemes_;  // Each once.
   QuantizedLayers quantized_;
-  std::set<std::string> floats_;         // The layers that are not.
-  bool has_strangers_ = false;           // Whether the architecture lacks some of those.
-  std::set<std::string> float_weights_;  // The layers with a float weight of any shape.
+  NameSet floats_;              // The layers that are not.
+  bool has_strangers_ = false;  // Whether the architecture lacks some of those.
+  NameSet float_weights_;       // The layers with a float weight of any shape.
   CompressedLayout layout_;
 };
 
@@ -249,10 +250,11 @@ bool IsInterleavedExpert(const Architecture& architecture, const std::string& la
 }
 
 absl::StatusOr<CompressedLayout> LayOutCompressedTensors(
-    const ModelSink::Manifest& manifest, const Architecture& architecture,
+    const Inventory& inventory, const Architecture& architecture,
     const std::vector<std::string>& tied_layers) {
-  if (manifest.encodings.empty()) return Invalid("nothing is quantized; write a .safetensors file");
-  return Translator(manifest, architecture).Run(tied_layers);
+  if (inventory.encodings.empty())
+    return Invalid("nothing is quantized; write a .safetensors file");
+  return Translator(inventory, architecture).Run(tied_layers);
 }
 
 }  // namespace quantd::formats

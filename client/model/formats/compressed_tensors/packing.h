@@ -38,6 +38,10 @@ class Packer {
   // Takes the tensor's next bytes, or with an offset of 0 starts again. Returns the words' bytes
   // that are now known, which lie in `scratch`.
   Piece Add(int64_t offset, Bytes data, std::vector<uint64_t>& scratch);
+  // Whether it is as new: it needs nothing of what has come, in order to go on.
+  bool is_idle() const { return waiting_.empty(); }
+
+  auto operator<=>(const Packer&) const = default;
 
  private:
   Packer(int bits, int source_bits, Shape zero_points)

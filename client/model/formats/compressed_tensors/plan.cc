@@ -84,7 +84,8 @@ absl::Status CompressedTensorsPlan::Adapt(const Model& model, v1::Recipe& recipe
 void CompressedTensorsPlan::LeaveOutRearranged(const Model& model,
                                                std::vector<v1::Unit>& units) const {
   std::set<std::string> made;
-  for (const std::string& layer : MatricesOf(model)) {
+  for (const absl::string_view matrix : MatricesOf(model)) {
+    const std::string layer(matrix);
     const Held held = architecture_.HeldAs(layer);
     if (held != Held::kRearranged && held != Held::kConverted) continue;
     for (const std::string& name : architecture_.LoaderNames(layer)) made.insert(name);
@@ -105,8 +106,8 @@ void CompressedTensorsPlan::AddFusedUnits(const Model& model, bool shares_scales
   // Where sets overlap, the larger holds the smaller.
   std::ranges::stable_sort(sets, std::greater(),
                            [](const FusedSet& set) { return set.layers.size(); });
-  const auto inputs = [&](const std::string& layer) {
-    return model.tensors.at(layer + ".weight").shape[1];
+  const auto inputs = [&](absl::string_view layer) {
+    return model.tensors.at(absl::StrCat(layer, ".weight")).shape[1];
   };
   for (const auto& [kind, layers] : sets) {
     const auto is_alike = [&, width = inputs(layers[0])](const auto& layer) {
@@ -115,9 +116,9 @@ void CompressedTensorsPlan::AddFusedUnits(const Model& model, bool shares_scales
     if (kind == FusedSet::Kind::kExperts || !std::ranges::all_of(layers, is_alike)) continue;
     v1::Unit unplaced;
     std::set<size_t> owners;
-    for (const std::string& layer : layers) {
-      const auto [place, is_new] = unit_of.try_emplace(layer, units.size());
-      if (is_new) unplaced.add_consumers()->set_layer(layer);
+    for (const absl::string_view layer : layers) {
+      const auto [place, is_new] = unit_of.try_emplace(std::string(layer), units.size());
+      if (is_new) unplaced.add_consumers()->set_layer(place->first);
       owners.insert(place->second);
     }
     if (unplaced.consumers_size() > 0) units.push_back(unplaced);
@@ -134,7 +135,8 @@ void CompressedTensorsPlan::AddFusedUnits(const Model& model, bool shares_scales
 void CompressedTensorsPlan::DeclareInterleavedExperts(const Model& model,
                                                       std::vector<v1::Unit>& units) const {
   const std::map<std::string, size_t> unit_of = UnitOfEachLayer(units);
-  for (const std::string& layer : MatricesOf(model)) {
+  for (const absl::string_view matrix : MatricesOf(model)) {
+    const std::string layer(matrix);
     if (unit_of.contains(layer) || !IsInterleavedExpert(architecture_, layer)) continue;
     v1::Consumer& consumer = *units.emplace_back().add_consumers();
     consumer.set_layer(layer);
@@ -163,25 +165,25 @@ absl::Status CompressedTensorsPlan::Select(Model& model, Selection& selection) c
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> CompressedTensorsPlan::Check(
-    const ModelSink::Manifest& manifest) {
-  ASSIGN_OR_RETURN(layout_, LayOutCompressedTensors(manifest, architecture_, tied_layers_));
+absl::StatusOr<std::vector<std::string>> CompressedTensorsPlan::Check(const Inventory& inventory) {
+  ASSIGN_OR_RETURN(layout_, LayOutCompressedTensors(inventory, architecture_, tied_layers_));
   std::vector<std::string> warnings = layout_.warnings;
   warnings.insert(warnings.end(), warnings_.begin(), warnings_.end());
-  if (const std::optional<std::string> unknown = OfUnknownLayers(manifest))
+  if (const std::optional<std::string> unknown = OfUnknownLayers(inventory))
     warnings.push_back(*unknown);
   return warnings;
 }
 
 // The table may lack layers that only some configurations of a model have.
 std::optional<std::string> CompressedTensorsPlan::OfUnknownLayers(
-    const ModelSink::Manifest& manifest) const {
-  std::set<std::string> quantized;
-  for (const v1::Encoding& encoding : manifest.encodings)
-    quantized.insert(encoding.tensor().layer());
+    const Inventory& inventory) const {
+  NameSet quantized;
+  for (size_t i = 0; i < inventory.encodings.size(); ++i)
+    quantized.insert(inventory.encodings.layer(i));
   std::vector<std::string> unknown;
-  for (const v1::TensorHeader& tensor : manifest.tensors) {
-    const std::string& layer = tensor.layer();
+  for (size_t i = 0; i < inventory.tensors.size(); ++i) {
+    const v1::TensorHeader& tensor = inventory.tensors.form(i);
+    const std::string layer(inventory.tensors.layer(i));
     if (architecture_.known() && tensor.role() == "weight" && tensor.shape_size() == 2 &&
         PatternOf(layer) != layer && !quantized.contains(layer) &&
         architecture_.HeldAs(layer) == Held::kUnknown && architecture_.TowerOf(layer).empty()) {

@@ -15,16 +15,17 @@ class CompressedTensorsPlan {
   absl::Status Arrange(const Assets& assets, const CompressedTensorsOptions& options, Model& model);
   absl::Status Adapt(const Model& model, v1::Recipe& recipe, std::vector<v1::Unit>& units);
   absl::Status Select(Model& model, Selection& selection) const;
-  absl::StatusOr<std::vector<std::string>> Check(const ModelSink::Manifest& manifest);
+  absl::StatusOr<std::vector<std::string>> Check(const Inventory& inventory);
 
   // Once Check has passed.
   const CompressedLayout& layout() const { return layout_; }
+  CompressedLayout& layout() { return layout_; }
 
  private:
   void LeaveOutRearranged(const Model& model, std::vector<v1::Unit>& units) const;
   void AddFusedUnits(const Model& model, bool shares_scales, std::vector<v1::Unit>& units);
   void DeclareInterleavedExperts(const Model& model, std::vector<v1::Unit>& units) const;
-  std::optional<std::string> OfUnknownLayers(const ModelSink::Manifest& manifest) const;
+  std::optional<std::string> OfUnknownLayers(const Inventory& inventory) const;
 
   Architecture architecture_;
   std::vector<std::string> tied_layers_;

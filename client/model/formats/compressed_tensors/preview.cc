@@ -25,7 +25,7 @@ class CompressedTensorsPreview final : public MemorySink {
     return plan_.Select(model, selection);
   }
   absl::StatusOr<std::vector<std::string>> Check(const Manifest& manifest) override {
-    return plan_.Check(manifest);
+    return plan_.Check(Inventory::Of(manifest));
   }
   std::vector<v1::Runtime> Runtimes() const override { return plan_.layout().runtimes; }
 

@@ -191,11 +191,11 @@ class Judge {
   }
 
   void AddSet(const FusedSet& set, const QuantizedLayers& layers) {
-    const auto scheme_of = [&](const std::string& layer) {
+    const auto scheme_of = [&](absl::string_view layer) {
       const auto found = layers.find(layer);
       return found == layers.end() ? nullptr : found->second.scheme;
     };
-    for (const std::string& layer : set.layers) {
+    for (const absl::string_view layer : set.layers) {
       const auto found = layers.find(layer);
       if (set.kind != FusedSet::Kind::kExperts && layer != set.layers.back() &&
           found != layers.end() && HasZeroPointsInPartOfAWord(found->second)) {
@@ -335,12 +335,11 @@ class Judge {
 }  // namespace
 
 absl::StatusOr<Verdicts> JudgeRuntimes(const Architecture& architecture,
-                                       const QuantizedLayers& layers,
-                                       const std::set<std::string>& float_layers,
+                                       const QuantizedLayers& layers, const NameSet& float_layers,
                                        const std::vector<FusedSet>& sets) {
   Judge judge(architecture);
-  for (const auto& [name, layer] : layers) judge.AddLayer(name, layer);
-  for (const std::string& name : float_layers) judge.AddFloat(name);
+  for (const auto& [name, layer] : layers) judge.AddLayer(std::string(name), layer);
+  for (const absl::string_view name : float_layers) judge.AddFloat(std::string(name));
   for (const FusedSet& set : sets) judge.AddSet(set, layers);
   return judge.Finish();
 }

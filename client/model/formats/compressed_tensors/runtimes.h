@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/container/btree_map.h"
 #include "client/model/formats/compressed_tensors/architecture.h"
 #include "client/model/formats/compressed_tensors/selection.h"
 #include "quantd/v1/quantize.pb.h"
@@ -10,10 +11,10 @@
 namespace quantd::formats {
 
 struct QuantizedLayer {
-  const v1::Encoding* encoding;
+  const v1::Encoding* encoding;          // Without the layer's name.
   const nlohmann::ordered_json* scheme;  // Its entry in `config_groups`. Equal ones are the same.
 };
-using QuantizedLayers = std::map<std::string, QuantizedLayer>;
+using QuantizedLayers = absl::btree_map<absl::string_view, QuantizedLayer>;
 
 struct Verdicts {
   std::vector<v1::Runtime> runtimes;
@@ -28,8 +29,7 @@ struct Verdicts {
 
 // InvalidArgument if no runtime would load the checkpoint.
 absl::StatusOr<Verdicts> JudgeRuntimes(const Architecture& architecture,
-                                       const QuantizedLayers& layers,
-                                       const std::set<std::string>& float_layers,
+                                       const QuantizedLayers& layers, const NameSet& float_layers,
                                        const std::vector<FusedSet>& sets);
 
 }  // namespace quantd::formats

@@ -43,10 +43,11 @@ class Selector {
         selection_(selection),
         matrices_(MatricesOf(model)),
         sets_(FusedSets(architecture, matrices_)) {
-    for (const std::string& layer : matrices_) {
+    for (const absl::string_view name : matrices_) {
+      const std::string layer(name);
       has_blocks_ |= PatternOf(layer) != layer;
       if (const std::string experts = ExpertsOf(layer); !experts.empty())
-        expert_numbers_[experts].insert(layer.substr(0, layer.find('.', experts.size() + 1)));
+        expert_numbers_[experts].insert(name.substr(0, layer.find('.', experts.size() + 1)));
     }
     for (const FusedSet& set : sets_) {
       if (set.kind != FusedSet::Kind::kExperts)
@@ -81,7 +82,8 @@ class Selector {
     if (!lines.empty()) return absl::InvalidArgumentError(Listed(lines, "\n"));
     while (LeavePartners()) {
     }
-    for (const FusedSet& set : sets_) selection_.fused.push_back(set.layers);
+    for (const FusedSet& set : sets_)
+      selection_.fused.emplace_back(set.layers.begin(), set.layers.end());
     return absl::OkStatus();
   }
 
@@ -95,14 +97,16 @@ class Selector {
   bool LeavePartners() {
     const size_t before = selection_.rules.size();
     for (const FusedSet& set : sets_) {
-      const auto left = std::ranges::find_if(
-          set.layers, [&](const std::string& layer) { return !selection_.rules.contains(layer); });
+      const auto left = std::ranges::find_if(set.layers, [&](absl::string_view layer) {
+        return !selection_.rules.contains(std::string(layer));
+      });
       if (left == set.layers.end()) continue;
       const std::string reason = absl::StrCat(
           set.kind == FusedSet::Kind::kExperts ? "a layer's experts share one format with "
                                                : "vLLM fuses it with ",
           left->substr(left->rfind('.') + 1), ", which stays in float");
-      for (const std::string& layer : set.layers) {
+      for (const absl::string_view name : set.layers) {
+        const std::string layer(name);
         const auto chosen = selection_.rules.find(layer);
         if (chosen != selection_.rules.end() && chosen->second->skip_unsuitable())
           Leave(layer, reason);
@@ -257,31 +261,31 @@ class Selector {
   const Architecture& architecture_;
   const Model& model_;
   Selection& selection_;
-  const std::set<std::string> matrices_;
+  const NameSet matrices_;
   const std::vector<FusedSet> sets_;
   bool has_blocks_ = false;
-  std::map<std::string, std::set<std::string>> expert_numbers_;  // By the name of the experts.
-  std::set<std::string> followed_;  // Layers of a fused set, but for its last.
+  std::map<std::string, NameSet> expert_numbers_;  // By the name of the experts.
+  NameSet followed_;                               // Layers of a fused set, but for its last.
 };
 
 }  // namespace
 
-std::vector<FusedSet> FusedSets(const Architecture& architecture,
-                                const std::set<std::string>& layers) {
+std::vector<FusedSet> FusedSets(const Architecture& architecture, const NameSet& layers) {
   std::map<Names, FusedSet::Kind> kinds;
   for (const Names& endings : UsuallyFused()) kinds[endings] = FusedSet::Kind::kEverywhere;
   for (const Names& endings : architecture.fused())
     kinds.try_emplace(endings, FusedSet::Kind::kThisModel);
   std::vector<FusedSet> sets;
-  std::map<std::string, Names> experts;
-  for (const std::string& layer : layers) {
-    if (const std::string name = ExpertsOf(layer); !name.empty()) experts[name].push_back(layer);
+  std::map<std::string, std::vector<absl::string_view>> experts;
+  for (const absl::string_view own : layers) {
+    const std::string layer(own);
+    if (const std::string name = ExpertsOf(layer); !name.empty()) experts[name].push_back(own);
     for (const auto& [endings, kind] : kinds) {
       if (layer != endings[0] && !layer.ends_with("." + endings[0])) continue;
       FusedSet set{kind, {}};
       for (const std::string& ending : endings) {
-        std::string member = layer.substr(0, layer.size() - endings[0].size()) + ending;
-        if (layers.contains(member)) set.layers.push_back(std::move(member));
+        const auto member = layers.find(layer.substr(0, layer.size() - endings[0].size()) + ending);
+        if (member != layers.end()) set.layers.push_back(*member);
       }
       const bool whole = set.layers.size() == endings.size();
       if (whole || (kind == FusedSet::Kind::kEverywhere && set.layers.size() > 1))
@@ -293,8 +297,8 @@ std::vector<FusedSet> FusedSets(const Architecture& architecture,
   return sets;
 }
 
-std::set<std::string> MatricesOf(const Model& model) {
-  std::set<std::string> layers;
+NameSet MatricesOf(const Model& model) {
+  NameSet layers;
   for (const auto& [name, tensor] : model.tensors) {
     if (name.ends_with(".weight") && tensor.shape.size() == 2)
       layers.emplace(absl::StripSuffix(name, ".weight"));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/model/formats/compressed_tensors/architecture.h"
+#include "client/model/names.h"
 #include "quantd/model.h"
 
 namespace quantd::formats {
@@ -15,14 +16,14 @@ struct FusedSet {
   };
 
   Kind kind;
-  std::vector<std::string> layers;
+  std::vector<absl::string_view> layers;
 };
 
-std::vector<FusedSet> FusedSets(const Architecture& architecture,
-                                const std::set<std::string>& layers);
+// Their names are those of `layers`.
+std::vector<FusedSet> FusedSets(const Architecture& architecture, const NameSet& layers);
 
-// The layers whose `weight` is a matrix.
-std::set<std::string> MatricesOf(const Model& model);
+// The layers whose `weight` is a matrix, by the model's own names.
+NameSet MatricesOf(const Model& model);
 
 // Takes out the unsuitable layers of rules with `skip_unsuitable`, and gives the reason for every
 // matrix that it would not quantize. InvalidArgument if another rule demands one that no loader

@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <deque>
+#include <numeric>
 #include <set>
 
 #include "client/io/json.h"
 #include "client/io/output_folder.h"
+#include "client/io/text_writer.h"
 #include "client/io/work_folder.h"
 #include "client/model/formats/compressed_tensors/assets.h"
 #include "client/model/formats/compressed_tensors/plan.h"
@@ -29,8 +31,61 @@ constexpr const char* kWriterKey = "quantd.format";
 constexpr size_t kMaxOpenShards = 32;
 constexpr const char* kIndexName = "model.safetensors.index.json";
 
+struct Shard {
+  std::string name;
+  std::vector<size_t> rows;
+};
+
+// Fills shards in the order of the tensors' names.
+absl::StatusOr<std::vector<Shard>> ShardsOf(const HeaderTable& tensors, int64_t max_bytes) {
+  std::vector<size_t> rows(tensors.size());
+  std::iota(rows.begin(), rows.end(), 0);
+  const auto name_of = [&](size_t row) { return tensors.name(row); };
+  std::ranges::sort(rows, {}, name_of);
+  if (const auto twice = std::ranges::adjacent_find(rows, {}, name_of); twice != rows.end()) {
+    return Invalid("%s exists already, and would be overwritten; rename it",
+                   wire::TensorLabel(tensors[*twice]));
+  }
+  std::vector<Shard> shards = {{"model.safetensors", {}}};
+  int64_t filled = 0;
+  for (const size_t row : rows) {
+    ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(tensors[row]));
+    const std::vector<size_t>& open = shards.back().rows;
+    const bool is_full = filled + bytes > max_bytes || open.size() >= kMaxShardTensors;
+    // A layer's tensors stay in one shard, since loaders decompress them together.
+    if (filled > 0 && is_full && tensors.layer(open.back()) != tensors.layer(row)) {
+      shards.emplace_back();
+      filled = 0;
+    }
+    shards.back().rows.push_back(row);
+    filled += bytes;
+  }
+  for (size_t i = 0; shards.size() > 1 && i < shards.size(); ++i)
+    shards[i].name = absl::StrFormat("model-%05d-of-%05d.safetensors", i + 1, shards.size());
+  return shards;
+}
+
+absl::Status WriteIndex(const std::string& path, const HeaderTable& tensors,
+                        const std::vector<Shard>& shards) {
+  ASSIGN_OR_RETURN(const auto file, OutputFile::Create(path));
+  TextWriter text(*file);
+  text.Add(
+      absl::StrFormat("{\n  \"metadata\": {\n    \"total_size\": %d\n  },\n  \"weight_map\": {",
+                      TotalBytes(tensors)));
+  const char* separator = "\n";
+  for (const Shard& shard : shards) {
+    for (const size_t row : shard.rows) {
+      text.Add(absl::StrFormat("%s    %s: \"%s\"", std::exchange(separator, ",\n"),
+                               JsonText(std::string(tensors.name(row))), shard.name));
+    }
+  }
+  text.Add("\n  }\n}\n");
+  RETURN_IF_ERROR(text.Flush());
+  return file->Commit();
+}
+
 // Writes shards and assets. What is in the shards is up to a subclass.
-class FolderSink : public ModelSink {
+class FolderSink : public InventorySink {
  public:
   FolderSink(fs::path path, CompressedTensorsOptions options)
       : path_(std::move(path)), options_(std::move(options)) {}
@@ -61,61 +116,34 @@ class FolderSink : public ModelSink {
     return EarlierOutput(/*is_late=*/false).status();
   }
 
-  // `layout` must outlive the writing.
-  absl::Status BeginFolder(const Manifest& manifest, const CompressedLayout& layout) {
-    quantization_ = layout.config;
-    std::map<std::string, const StoredTensor*> by_name;
-    for (const StoredTensor& stored : layout.tensors) {
-      if (!by_name.emplace(wire::TensorName(stored.header), &stored).second)
-        return Invalid("%s exists already, and would be overwritten; rename it",
-                       wire::TensorLabel(stored.header));
-    }
-    // A layer's tensors stay in one shard, since loaders decompress them together.
-    std::vector<std::vector<const StoredTensor*>> shards(1);
-    int64_t filled = 0;
-    for (const auto& [name, stored] : by_name) {
-      ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(stored->header));
-      const bool is_full =
-          filled + bytes > options_.max_shard_bytes || shards.back().size() >= kMaxShardTensors;
-      if (filled > 0 && is_full && shards.back().back()->header.layer() != stored->header.layer()) {
-        shards.emplace_back();
-        filled = 0;
-      }
-      shards.back().push_back(stored);
-      filled += bytes;
-      total_bytes_ += bytes;
-    }
-    RETURN_IF_ERROR(CheckRoom(path_, total_bytes_ - BytesOnDisk(staging_)));
+  absl::Status BeginFolder(const Inventory& inventory, StoredTensors stored,
+                           nlohmann::ordered_json quantization) {
+    config_ = assets_.ConfigText(std::exchange(quantization, nullptr));
+    ASSIGN_OR_RETURN(const auto shards, ShardsOf(stored.headers, options_.max_shard_bytes));
+    RETURN_IF_ERROR(CheckRoom(path_, TotalBytes(stored.headers) - BytesOnDisk(staging_)));
     ASSIGN_OR_RETURN(folder_, OutputFolder::Create(path_, staging_));
-    places_.assign(manifest.tensors.size(), {});
-    for (const auto& tensors : shards) {
-      const std::string name =
-          absl::StrFormat("model-%05d-of-%05d.safetensors", shards_.size() + 1, shards.size());
-      RETURN_IF_ERROR(BeginShard(shards.size() == 1 ? "model.safetensors" : name, tensors));
-      for (size_t i = 0; shards.size() > 1 && i < tensors.size(); ++i)
-        weight_map_[wire::TensorName(tensors[i]->header)] = name;
-    }
-    return absl::OkStatus();
+    places_.assign(inventory.tensors.size(), {});
+    for (const Shard& shard : shards) RETURN_IF_ERROR(BeginShard(shard, stored));
+    fillings_ = std::move(stored.fillings);
+    return shards.size() > 1 ? WriteIndex(*folder_ / kIndexName, stored.headers, shards)
+                             : absl::OkStatus();
   }
 
  public:
   absl::Status Write(size_t tensor, int64_t offset, Bytes data) override {
-    Place& place = places_[tensor];
-    if (place.shard == nullptr || data.empty()) return absl::OkStatus();
-    RETURN_IF_ERROR(MakeRoomToOpen(place.shard->file()));
-    const Packer::Piece piece =
-        place.packer ? place.packer->Add(offset, data, packed_) : Packer::Piece{offset, data};
-    return place.shard->Write(place.index, piece.offset, piece.data);
+    const auto& [shard, index, filling] = places_[tensor];
+    if (shard == nullptr || data.empty()) return absl::OkStatus();
+    RETURN_IF_ERROR(MakeRoomToOpen(shard->file()));
+    if (!filling->packer) return shard->Write(index, offset, data);
+    Packer& packer = packers_.try_emplace(tensor, *filling->packer).first->second;
+    const Packer::Piece piece = packer.Add(offset, data, packed_);
+    if (packer.is_idle()) packers_.erase(tensor);
+    return shard->Write(index, piece.offset, piece.data);
   }
 
   absl::Status Commit() override {
     for (const auto& shard : shards_) RETURN_IF_ERROR(shard->file().Commit());
-    RETURN_IF_ERROR(assets_.Write(*folder_, quantization_));
-    if (shards_.size() > 1) {
-      const nlohmann::json index = {{"metadata", {{"total_size", total_bytes_}}},
-                                    {"weight_map", weight_map_}};
-      RETURN_IF_ERROR(WriteWhole(*folder_ / kIndexName, wire::AsBytes(index.dump(2) + "\n")));
-    }
+    RETURN_IF_ERROR(assets_.Write(*folder_, config_));
     ASSIGN_OR_RETURN(const std::set<std::string> earlier, EarlierOutput(/*is_late=*/true));
     return folder_->Commit(earlier, "config.json");
   }
@@ -124,7 +152,7 @@ class FolderSink : public ModelSink {
   struct Place {
     SafetensorsWriter* shard = nullptr;  // Null for a tensor that is not stored.
     size_t index = 0;
-    std::optional<Packer> packer = {};
+    const Filling* filling = nullptr;
   };
 
   // The names in the target that are an earlier output's. It may hold nothing else but what systems
@@ -154,20 +182,17 @@ class FolderSink : public ModelSink {
     return earlier;
   }
 
-  absl::Status BeginShard(const std::string& name,
-                          const std::vector<const StoredTensor*>& tensors) {
-    ASSIGN_OR_RETURN(auto file, OutputFile::Staged(*folder_ / name, *folder_ / name));
-    SafetensorsWriter& shard =
+  absl::Status BeginShard(const Shard& shard, const StoredTensors& stored) {
+    ASSIGN_OR_RETURN(auto file, OutputFile::Staged(*folder_ / shard.name, *folder_ / shard.name));
+    SafetensorsWriter& writer =
         *shards_.emplace_back(std::make_unique<SafetensorsWriter>(std::move(file)));
-    std::vector<v1::TensorHeader> headers;
-    headers.reserve(tensors.size());
-    for (const StoredTensor* stored : tensors) headers.push_back(stored->header);
-    RETURN_IF_ERROR(shard.Begin(headers, {{kWriterKey, "compressed-tensors"}}));
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (tensors[i]->source) places_[*tensors[i]->source] = {&shard, i, tensors[i]->packer};
-      RETURN_IF_ERROR(shard.Write(i, 0, tensors[i]->constant));
+    RETURN_IF_ERROR(writer.Begin(stored.headers, shard.rows, {{kWriterKey, "compressed-tensors"}}));
+    for (size_t i = 0; i < shard.rows.size(); ++i) {
+      const auto& [source, filling] = stored.origins[shard.rows[i]];
+      if (source) places_[*source] = {&writer, i, filling};
+      RETURN_IF_ERROR(writer.Write(i, 0, filling->constant));
     }
-    return shard.file().Close();
+    return writer.file().Close();
   }
 
   absl::Status MakeRoomToOpen(OutputFile& file) {
@@ -182,14 +207,14 @@ class FolderSink : public ModelSink {
   const fs::path path_;
   CompressedTensorsOptions options_;
   Assets assets_;
-  nlohmann::ordered_json quantization_;
+  std::string config_;
   std::string staging_;
   std::unique_ptr<OutputFolder> folder_;
   std::deque<OutputFile*> open_;
   std::vector<std::unique_ptr<SafetensorsWriter>> shards_;
   std::vector<Place> places_;
-  std::map<std::string, std::string> weight_map_;
-  int64_t total_bytes_ = 0;
+  std::set<Filling> fillings_;
+  std::map<size_t, Packer> packers_;  // Of the tensors that are partly packed.
   std::vector<uint64_t> packed_;
 };
 
@@ -214,16 +239,17 @@ class CompressedTensorsSink final : public FolderSink {
     return plan_.Select(model, selection);
   }
 
-  absl::StatusOr<std::vector<std::string>> Check(const Manifest& manifest) override {
-    ASSIGN_OR_RETURN(std::vector<std::string> warnings, plan_.Check(manifest));
-    if (const auto left = assets().LeftBehind(manifest.sources, path())) warnings.push_back(*left);
+  absl::StatusOr<std::vector<std::string>> CheckInventory(const Inventory& inventory) override {
+    ASSIGN_OR_RETURN(std::vector<std::string> warnings, plan_.Check(inventory));
+    if (const auto left = assets().LeftBehind(inventory.sources, path())) warnings.push_back(*left);
     return warnings;
   }
   std::vector<v1::Runtime> Runtimes() const override { return plan_.layout().runtimes; }
 
-  absl::Status Begin(const Manifest& manifest) override {
-    if (plan_.layout().tensors.empty()) RETURN_IF_ERROR(Check(manifest).status());
-    return BeginFolder(manifest, plan_.layout());
+  absl::Status BeginInventory(const Inventory& inventory) override {
+    CompressedLayout& layout = plan_.layout();
+    if (layout.tensors.headers.empty()) RETURN_IF_ERROR(CheckInventory(inventory).status());
+    return BeginFolder(inventory, std::move(layout.tensors), std::move(layout.config));
   }
 
  private:
@@ -245,19 +271,16 @@ class FloatFolderSink final : public FolderSink {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<std::string>> Check(const Manifest& manifest) override {
-    const auto left = assets().LeftBehind(manifest.sources, path());
+  absl::StatusOr<std::vector<std::string>> CheckInventory(const Inventory& inventory) override {
+    const auto left = assets().LeftBehind(inventory.sources, path());
     return left ? std::vector{*left} : std::vector<std::string>();
   }
 
-  absl::Status Begin(const Manifest& manifest) override {
-    for (size_t i = 0; i < manifest.tensors.size(); ++i)
-      layout_.tensors.push_back({manifest.tensors[i], i});
-    return BeginFolder(manifest, layout_);
+  absl::Status BeginInventory(const Inventory& inventory) override {
+    StoredTensors stored;
+    for (size_t i = 0; i < inventory.tensors.size(); ++i) stored.Add(inventory.tensors[i], i);
+    return BeginFolder(inventory, std::move(stored), nullptr);
   }
-
- private:
-  CompressedLayout layout_;
 };
 
 template <class Sink>

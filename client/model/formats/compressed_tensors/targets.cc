@@ -4,14 +4,13 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 
 namespace quantd::formats {
 namespace {
-
-using NameSet = std::set<std::string>;
 
 // For Python's `re`, which has no use for RE2::QuoteMeta's escapes of bytes.
 std::string Escaped(const std::string& name) {
@@ -24,22 +23,29 @@ std::string Escaped(const std::string& name) {
 class Entries {
  public:
   Entries(const Architecture& architecture, const NameSet& others) : architecture_(architecture) {
-    for (const std::string& other : others) {
+    const auto add = [&](NameSet& set, const std::string& name) {
+      store_.KeepIn(set, name);
+      store_.KeepIn(set, PatternOf(name));
+    };
+    for (const absl::string_view each : others) {
+      const std::string other(each);
       std::vector<std::string> names = architecture.LoaderNames(other);
-      for (const std::string& name : names) taken_.insert({name, PatternOf(name)});
+      for (const std::string& name : names) add(taken_, name);
       names.push_back(other);
       for (const std::string& name : names) {
         for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1))
-          endings_.insert({name.substr(dot + 1), PatternOf(name.substr(dot + 1))});
+          add(endings_, name.substr(dot + 1));
       }
       if (std::string tower = architecture.TowerOf(other); !tower.empty())
         mixed_towers_.insert(tower);
     }
   }
 
-  void AddLayer(const std::string& layer) {
+  // Its name must outlive this.
+  void AddLayer(absl::string_view own_name) {
+    const std::string layer(own_name);
     const std::string experts = ExpertsOf(layer);
-    if (experts.empty()) exact_.insert(layer);
+    if (experts.empty()) exact_.insert(own_name);
     // Loaders look up a layer's experts by names of their own.
     if (!experts.empty()) AddPattern("", experts, R"(\..*)");
     // The modules of a tower vary with its type, and vLLM fuses some.
@@ -73,7 +79,7 @@ class Entries {
   // Whether some other layer is in a module of that name too.
   bool IsInOther(const std::string& module) const {
     const auto next = endings_.lower_bound(module + ".");
-    return next != endings_.end() && next->starts_with(module + ".");
+    return next != endings_.end() && absl::StartsWith(*next, module + ".");
   }
 
   // A loader may put anything before the name, unless another layer's name ends so.
@@ -89,13 +95,14 @@ class Entries {
     static const LazyRE2 kFirstNumber = {R"((?s)(|.*?\.)(\d+)(|\..*))", RE2::Latin1};
     std::string before = name, number, after;
     RE2::FullMatch(name, *kFirstNumber, &before, &number, &after);
-    patterns_[{prefix + Escaped(before), Escaped(after) + suffix}].insert(number);
+    store_.KeepIn(patterns_[{prefix + Escaped(before), Escaped(after) + suffix}], number);
   }
 
   const Architecture& architecture_;
+  NameStore store_;
   NameSet taken_;    // The loader's names for the other layers,
   NameSet endings_;  // and what follows each dot in any of their names.
-  NameSet mixed_towers_;
+  std::set<std::string> mixed_towers_;
   bool whole_towers_ = false;
   NameSet exact_;
   std::map<std::pair<std::string, std::string>, NameSet>
@@ -107,7 +114,7 @@ class Entries {
 std::vector<std::string> TargetsFor(const Architecture& architecture, const NameSet& layers,
                                     const NameSet& others) {
   Entries entries(architecture, others);
-  for (const std::string& layer : layers) entries.AddLayer(layer);
+  for (const absl::string_view layer : layers) entries.AddLayer(layer);
   return entries.List();
 }
 
@@ -115,7 +122,7 @@ std::vector<std::string> IgnoreListFor(const Architecture& architecture, const N
                                        const NameSet& quantized) {
   Entries entries(architecture, quantized);
   entries.set_whole_towers();
-  for (const std::string& layer : layers) entries.AddLayer(layer);
+  for (const absl::string_view layer : layers) entries.AddLayer(layer);
   for (const std::string& pattern : architecture.optional_layers()) entries.AddLoaderName(pattern);
   return entries.List();
 }

@@ -6,19 +6,18 @@
 #pragma once
 
 #include "client/model/formats/compressed_tensors/architecture.h"
+#include "client/model/names.h"
 
 namespace quantd::formats {
 
 // The entries that match `layers`, under any of their names, and none of `others`. A "#" in a
 // name stands for any number. Layers that differ only in their block share a pattern, since the
 // loaders try each entry on each module.
-std::vector<std::string> TargetsFor(const Architecture& architecture,
-                                    const std::set<std::string>& layers,
-                                    const std::set<std::string>& others);
+std::vector<std::string> TargetsFor(const Architecture& architecture, const NameSet& layers,
+                                    const NameSet& others);
 
 // Likewise for layers in float, along with those that the model may have besides.
-std::vector<std::string> IgnoreListFor(const Architecture& architecture,
-                                       const std::set<std::string>& layers,
-                                       const std::set<std::string>& quantized);
+std::vector<std::string> IgnoreListFor(const Architecture& architecture, const NameSet& layers,
+                                       const NameSet& quantized);
 
 }  // namespace quantd::formats

@@ -75,7 +75,7 @@ absl::StatusOr<Arrangement> Arranged(const Source& source, const ModelSink::Mani
       }
       tensor.type = *type;
       result.places[piece.mapped().index] = {result.tensors.size(), bytes};
-      bytes += wire::TotalBytes({manifest.tensors[piece.mapped().index]});
+      bytes += wire::ByteSize(manifest.tensors[piece.mapped().index]).value_or(0);
     }
     if (bytes != tensor.bytes())
       return Invalid("the tensor %s has changed its shape; keep that", Quote(tensor.name));

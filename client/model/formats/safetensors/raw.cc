@@ -1,7 +1,11 @@
 #include "client/model/formats/safetensors/raw.h"
 
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
 #include "client/io/json.h"
 #include "client/model/formats/safetensors/safetensors.h"
+#include "client/model/inventory.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "proto/wire.h"
@@ -16,7 +20,25 @@ constexpr const char* kEncodingsKey = "quantd.encodings";
 constexpr const char* kSchemesKey = "quantd.schemes";
 constexpr const char* kRawVersion = "1";
 
-class RawSink final : public ModelSink {
+void AddEncodings(const EncodingTable& table, std::map<std::string, std::string>& metadata) {
+  metadata[kVersionKey] = kRawVersion;
+  std::string& encodings = metadata[kEncodingsKey] = "";
+  std::string& schemes = metadata[kSchemesKey] = "";
+  std::map<const v1::Encoding*, std::string> scheme_of;  // Many layers share each form.
+  for (size_t i = 0; i < table.size(); ++i) {
+    v1::Encoding encoding = table[i];
+    const auto [scheme, is_new] = scheme_of.try_emplace(&table.form(i));
+    if (is_new) scheme->second = FromMessage(encoding.per_block(), /*defaults=*/false).dump();
+    encoding.clear_per_block();
+    absl::StrAppend(&schemes, i == 0 ? "[" : ",", scheme->second);
+    absl::StrAppend(&encodings, i == 0 ? "[" : ",",
+                    FromMessage(encoding, /*defaults=*/false).dump());
+  }
+  encodings += ']';
+  schemes += ']';
+}
+
+class RawSink final : public InventorySink {
  public:
   explicit RawSink(std::unique_ptr<OutputFile> file)
       : path_(file->path()), writer_(std::move(file)) {}
@@ -24,29 +46,18 @@ class RawSink final : public ModelSink {
   std::optional<Destination> destination() const override { return Destination{path_}; }
   void StageIn(const std::string& folder) override { staging_ = folder; }
 
-  absl::Status Begin(const Manifest& manifest) override {
-    RETURN_IF_ERROR(CheckDistinct(path_, manifest.sources));
-    RETURN_IF_ERROR(CheckRoom(path_, wire::TotalBytes(manifest.tensors) - BytesOnDisk(staging_)));
+  absl::Status BeginInventory(const Inventory& inventory) override {
+    RETURN_IF_ERROR(CheckDistinct(path_, inventory.sources));
+    RETURN_IF_ERROR(CheckRoom(path_, TotalBytes(inventory.tensors) - BytesOnDisk(staging_)));
     if (!staging_.empty()) {
       ASSIGN_OR_RETURN(auto file, OutputFile::Staged(path_, staging_ + "/model.safetensors"));
       writer_ = SafetensorsWriter(std::move(file));
     }
-    std::map<std::string, std::string> metadata = manifest.metadata;
-    if (!manifest.encodings.empty()) {
-      nlohmann::ordered_json encodings, schemes;
-      std::map<std::string, nlohmann::ordered_json> known;  // Many layers share each.
-      for (v1::Encoding encoding : manifest.encodings) {
-        const auto [scheme, is_new] = known.try_emplace(encoding.per_block().SerializeAsString());
-        if (is_new) scheme->second = FromMessage(encoding.per_block(), /*defaults=*/false);
-        schemes.push_back(scheme->second);
-        encoding.clear_per_block();
-        encodings.push_back(FromMessage(encoding, /*defaults=*/false));
-      }
-      metadata[kVersionKey] = kRawVersion;
-      metadata[kEncodingsKey] = encodings.dump();
-      metadata[kSchemesKey] = schemes.dump();
-    }
-    return writer_.Begin(manifest.tensors, std::move(metadata));
+    std::map<std::string, std::string> metadata = inventory.metadata;
+    if (!inventory.encodings.empty()) AddEncodings(inventory.encodings, metadata);
+    std::vector<size_t> rows(inventory.tensors.size());
+    std::iota(rows.begin(), rows.end(), 0);
+    return writer_.Begin(inventory.tensors, rows, std::move(metadata));
   }
   absl::Status Write(size_t tensor, int64_t offset, Bytes data) override {
     return writer_.Write(tensor, offset, data);

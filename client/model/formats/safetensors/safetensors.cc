@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
-#include <unordered_set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/io/json.h"
+#include "client/io/text_writer.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "proto/wire.h"
@@ -148,37 +148,37 @@ absl::StatusOr<Model> OpenSafetensors(const std::string& path) {
   return model;
 }
 
-absl::Status SafetensorsWriter::Begin(const std::vector<v1::TensorHeader>& tensors,
+absl::Status SafetensorsWriter::Begin(const HeaderTable& table, std::span<const size_t> rows,
                                       std::map<std::string, std::string> metadata) {
   // Widest elements first, which leaves every tensor aligned.
-  std::vector<size_t> order(tensors.size());
+  std::vector<size_t> order(rows.size());
   std::iota(order.begin(), order.end(), 0);
   std::vector<int64_t> widths;
-  widths.reserve(tensors.size());
-  for (const v1::TensorHeader& tensor : tensors)
-    widths.push_back(ByteSize(wire::FromProto(tensor.dtype()), Shape{8}).value_or(0));
+  widths.reserve(rows.size());
+  for (const size_t row : rows)
+    widths.push_back(ByteSize(wire::FromProto(table.form(row).dtype()), Shape{8}).value_or(0));
   std::ranges::stable_sort(order, std::greater(), [&](size_t index) { return widths[index]; });
-  const auto text_of = [](const nlohmann::json& json) {
-    return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  };
   metadata.try_emplace("format", "pt");  // Some loaders refuse a file without it.
   // As text, since a tree of a hundred thousand tensors takes seconds to build.
-  std::string text = absl::StrCat("{", text_of(kMetadataKey), ":", text_of(metadata));
-  std::unordered_set<std::string> names = {kMetadataKey};
-  starts_.assign(tensors.size(), 0);
+  TextWriter text(*file_, kLengthBytes);
+  text.Add(absl::StrCat("{", JsonText(kMetadataKey), ":", JsonText(metadata)));
+  NameSet names = {kMetadataKey};
+  starts_.assign(rows.size(), 0);
   int64_t end = 0;
   for (const size_t index : order) {
-    const v1::TensorHeader& tensor = tensors[index];
-    const auto [name, is_new] = names.insert(wire::TensorName(tensor));
-    if (!is_new) return Invalid("a file cannot hold the tensor %s; rename it", Quote(*name));
-    ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(tensor));
+    const absl::string_view name = table.name(rows[index]);
+    const v1::TensorHeader& form = table.form(rows[index]);
+    if (!names.insert(name).second)
+      return Invalid("a file cannot hold the tensor %s; rename it", Quote(name));
+    ASSIGN_OR_RETURN(const int64_t bytes, wire::ByteSize(table[rows[index]]));
     starts_[index] = std::exchange(end, end + bytes);
-    absl::StrAppendFormat(&text, R"(,%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
-                          text_of(*name), DTypeName(wire::FromProto(tensor.dtype())),
-                          absl::StrJoin(tensor.shape(), ","), starts_[index], end);
+    text.Add(absl::StrFormat(R"(,%s:{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
+                             JsonText(std::string(name)), DTypeName(wire::FromProto(form.dtype())),
+                             absl::StrJoin(form.shape(), ","), starts_[index], end));
   }
-  text += '}';
-  text.resize((text.size() + 7) / 8 * 8, ' ');
+  text.Add("}");
+  text.Add(std::string(-text.size() & 7, ' '));
+  RETURN_IF_ERROR(text.Flush());
   const uint64_t length = text.size();
   if (length > kMaxSafetensorsHeader) {
     return Invalid(
@@ -186,9 +186,8 @@ absl::Status SafetensorsWriter::Begin(const std::vector<v1::TensorHeader>& tenso
         "model in parts",
         length, kMaxSafetensorsHeader);
   }
-  for (int64_t& start : starts_) start += kLengthBytes + std::ssize(text);
-  RETURN_IF_ERROR(file_->Write(0, std::as_bytes(std::span(&length, 1))));
-  return file_->Write(kLengthBytes, wire::AsBytes(text));
+  for (int64_t& start : starts_) start += kLengthBytes + text.size();
+  return file_->Write(0, std::as_bytes(std::span(&length, 1)));
 }
 
 }  // namespace quantd::formats

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "client/io/files.h"
+#include "client/model/tensor_table.h"
 #include "quantd/model.h"
 
 namespace quantd::formats {
@@ -19,7 +20,8 @@ class SafetensorsWriter {
  public:
   explicit SafetensorsWriter(std::unique_ptr<OutputFile> file) : file_(std::move(file)) {}
 
-  absl::Status Begin(const std::vector<v1::TensorHeader>& tensors,
+  // The file's tensors are those rows of the table.
+  absl::Status Begin(const HeaderTable& table, std::span<const size_t> rows,
                      std::map<std::string, std::string> metadata);
   absl::Status Write(size_t tensor, int64_t offset, Bytes data) {
     return file_->Write(starts_[tensor] + offset, data);

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <tuple>
 
 #include "kernels/base/status.h"
@@ -71,19 +72,19 @@ void AppendBeyond(const std::vector<float>& ends, float sign, absl::string_view 
   Levels levels;
   std::memcpy(levels.data(), side.data(), sizeof levels);
   const auto* codes = reinterpret_cast<const uint8_t*>(side.data()) + sizeof levels;
-  // Few are beyond, so they are marked without a branch, and then visited.
-  std::array<Point, 64> points{};
-  for (size_t first = 0; first < ends.size(); first += points.size()) {
-    uint64_t beyond = 0;
-    for (size_t i = std::min(ends.size(), first + points.size()); i-- > first;)
-      beyond = 2 * beyond + static_cast<uint64_t>(sign * ends[i] > levels[codes[i]]);
-    size_t count = 0;
-    for (; beyond != 0; beyond &= beyond - 1) {
-      const size_t channel = first + std::countr_zero(beyond);
-      points[count++] = {static_cast<uint32_t>(channel), ends[channel]};
+  for (float& level : levels) level *= sign;
+  const auto append = [&](const auto& is_beyond) {
+    const float* const values = ends.data();
+    const size_t width = ends.size();
+#pragma GCC unroll 8
+    for (size_t channel = 0; channel < width; ++channel) {
+      if (is_beyond(values[channel], levels[codes[channel]])) [[unlikely]] {
+        const Point point{static_cast<uint32_t>(channel), values[channel]};
+        out.append(reinterpret_cast<const char*>(&point), sizeof point);
+      }
     }
-    if (count > 0) out.append(reinterpret_cast<const char*>(points.data()), count * sizeof(Point));
-  }
+  };
+  sign > 0 ? append(std::greater()) : append(std::less());
 }
 
 Point PointAt(absl::string_view points, size_t offset) {

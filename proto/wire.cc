@@ -44,12 +44,6 @@ absl::StatusOr<int64_t> ByteSize(const v1::TensorHeader& header) {
   return size.ok() ? size : Within(TensorLabel(header), size.status());
 }
 
-int64_t TotalBytes(const std::vector<v1::TensorHeader>& headers) {
-  int64_t bytes = 0;
-  for (const v1::TensorHeader& header : headers) bytes += ByteSize(header).value_or(0);
-  return bytes;
-}
-
 std::string TensorName(const v1::TensorHeader& header) {
   return header.layer().empty() ? header.role() : absl::StrCat(header.layer(), ".", header.role());
 }

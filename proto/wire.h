@@ -52,8 +52,6 @@ Shape ToShape(const Sizes& sizes) {
 v1::TensorHeader MakeHeader(const std::string& layer, const std::string& role, DType dtype,
                             const Shape& shape);
 absl::StatusOr<int64_t> ByteSize(const v1::TensorHeader& header);
-// Of headers that are known to be valid.
-int64_t TotalBytes(const std::vector<v1::TensorHeader>& headers);
 
 // "layer.role", or the role alone if the layer is empty, and its inverse.
 std::string TensorName(const v1::TensorHeader& header);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "client/model/plan/waiting.h"
 #include "client/observe/writer_impl.h"
@@ -148,10 +149,16 @@ absl::Status Writer::Impl::Accumulate(v1::Batch::Part part, const Statistics& st
     reduced_bytes_ += statistics.spec.bytes();
     header_bytes_ +=
         static_cast<int64_t>(part.ByteSizeLong()) + kItemBytes * (1 + part.aliases_size());
-    kept =
-        reduced_.emplace(name, Reduced{std::move(part), Statistics::Empty(statistics.spec)}).first;
+    *part.mutable_reduced() = wire::ToHeader(statistics.spec);
+    Statistics values = Statistics::Empty(statistics.spec);
+    values.rows = std::vector<int64_t>();
+    kept = reduced_.emplace(name, Reduced{std::move(part), std::move(values)}).first;
   }
-  kept->second.statistics.Merge(statistics);
+  if (const v1::StatisticsHeader counted = wire::ToHeader(statistics);
+      counted.row_counts_size() > 0) {
+    wire::AddRowCounts(std::array{&counted}, *kept->second.part.mutable_reduced());
+    kept->second.statistics.MergeValues(statistics);
+  }
   kept->second.part.set_batches(kept->second.part.batches() + 1);
   return absl::OkStatus();
 }
@@ -169,8 +176,7 @@ absl::Status Writer::Impl::Seal(const CallOptions& call) {
   message.mutable_rejections()->Add(rejections_.begin(), rejections_.end());
   std::vector<Statistics*> parts;
   for (auto& [name, reduced] : reduced_) {
-    v1::Batch::Part& part = *message.add_parts() = reduced.part;
-    *part.mutable_reduced() = wire::ToHeader(reduced.statistics);
+    *message.add_parts() = reduced.part;
     parts.push_back(&reduced.statistics);
   }
   RETURN_IF_ERROR(outbox_->Push(std::move(message), parts, call));

@@ -32,7 +32,7 @@ class Writer::Impl {
  private:
   struct Reduced {
     v1::Batch::Part part;
-    Statistics statistics;
+    Statistics statistics;  // Without `rows`, which would double it: `part` counts them in runs.
   };
 
   // Gives the batch the next number, and runs `add` unless it is committed already.

@@ -199,9 +199,14 @@ absl::Status Statistics::Validate() const {
 void Statistics::Merge(const Statistics& other) {
   if (other.MaxRows() == 0) return;
   Grow(*this, std::max(spec.width, other.spec.width));
+  for (size_t i = 0; i < other.rows.size(); ++i)
+    rows[i] = std::min(rows[i] + other.rows[i], kMaxRows);
+  MergeValues(other);
+}
+
+void Statistics::MergeValues(const Statistics& other) {
   for (size_t i = 0; i < other.rows.size(); ++i) {
     if (other.rows[i] == 0) continue;
-    rows[i] = std::min(rows[i] + other.rows[i], kMaxRows);
     WidenRange(other.min[i], other.max[i], min[i], max[i]);
     if (!spec.moments) continue;
     sum[i] += other.sum[i];

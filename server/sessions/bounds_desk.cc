@@ -15,10 +15,13 @@ constexpr absl::Duration kWaitForWholeRanges = absl::Seconds(2);
 
 }  // namespace
 
-absl::StatusOr<Budget::Reservation> BoundsTurns::Take(const Caller& caller) {
+absl::StatusOr<BoundsTurns::Turn> BoundsTurns::Take(const Caller& caller) {
   // What a turn weighs is known only once it is next.
   ASSIGN_OR_RETURN(const auto place, front_.Reserve(1, caller));
-  return turns_.Reserve(Weight(), caller);
+  Turn turn;
+  ASSIGN_OR_RETURN(turn.place, turns_.Reserve(Weight(), caller));
+  ASSIGN_OR_RETURN(turn.on_its_way, on_their_way_.Reserve(1, caller));
+  return turn;
 }
 
 int64_t BoundsTurns::Weight() const {
@@ -31,7 +34,8 @@ void BoundsTurns::Count(double share) {
 }
 
 Company BoundsTurns::company() const {
-  return {turns_.holders(), kLeastWait + share_.load() * kWaitForWholeRanges};
+  return {[this] { return on_their_way_.holders() > 0; },
+          kLeastWait + share_.load() * kWaitForWholeRanges};
 }
 
 absl::StatusOr<BoundsDesk::Page> BoundsDesk::Read(Store& store, const SessionKey& session,

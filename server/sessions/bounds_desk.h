@@ -17,7 +17,12 @@ namespace quantd::server {
 // first, when each sends everything, and more as they send less. Thread-safe.
 class BoundsTurns {
  public:
-  absl::StatusOr<Budget::Reservation> Take(const Caller& caller);
+  struct Turn {
+    Budget::Reservation place;
+    Budget::Reservation on_its_way;  // To be given up as its commit reaches the store.
+  };
+
+  absl::StatusOr<Turn> Take(const Caller& caller);
   // A writer has committed, and sent that share of its ranges' bytes.
   void Count(double share);
   // For a commit to wait for. The more that they send, the more a shared transaction saves.
@@ -33,6 +38,7 @@ class BoundsTurns {
 
   Budget front_{{.capacity = 1}};
   Budget turns_{{.capacity = kMostAtOnce}};
+  Budget on_their_way_{{.capacity = kMostAtOnce}};
   std::atomic<double> share_ = 1;
   std::atomic<int64_t> outdated_until_ = absl::GetCurrentTimeNanos();
 };

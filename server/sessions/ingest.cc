@@ -366,10 +366,11 @@ absl::Status Ingest::Commit(bool finish) {
   if (delta_.last != status_.committed() || finish) {
     delta_.finish = finish;
     const absl::Time started = absl::Now();
-    const Company company = turn_.amount() > 0 ? turns_->company() : Company();
+    const Company company = turn_.place.amount() > 0 ? turns_->company() : Company();
+    turn_.on_its_way = {};
     ASSIGN_OR_RETURN(status_, resources_.store.Commit(session_, status_, delta_, company));
     resources_.metrics.CountCommit(absl::Now() - started);
-    if (turn_.amount() > 0) turns_->Count(ShareSent(delta_));
+    if (turn_.place.amount() > 0) turns_->Count(ShareSent(delta_));
     if (finish) resources_.writer_watch.Notify(session_);
   }
   delta_ = {.last = status_.committed()};
@@ -383,7 +384,7 @@ absl::Status Ingest::Commit(bool finish) {
 
 absl::Time Ingest::CommitDue() const {
   const absl::Duration interval = resources_.commit_interval;
-  if (turn_.amount() > 0) return holds_since_ + std::min(interval, kLongestTurn);
+  if (turn_.place.amount() > 0) return holds_since_ + std::min(interval, kLongestTurn);
   if (caller_.keeps_others_waiting()) return holds_since_ + std::min(interval, kHurriedCommit);
   return holds_gram_ ? absl::InfiniteFuture() : holds_since_ + interval;
 }

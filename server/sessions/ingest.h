@@ -73,7 +73,7 @@ class Ingest {
   int64_t commit_bytes_ = 0;  // Of that memory: for the store, while it merges the largest entry.
   bool holds_gram_ = false;
   std::shared_ptr<BoundsTurns> turns_;
-  Budget::Reservation turn_;
+  BoundsTurns::Turn turn_;
 };
 
 }  // namespace quantd::server

@@ -13,7 +13,10 @@ void WriterQueue::Submit(const std::string& session, WriterChange& own, Run run)
   std::unique_lock lock(mutex_);
   std::deque<WriterChange*>& queue = queues_[session];
   queue.push_back(&own);
-  if (queue.size() == queue.front()->company.count) queue.front()->caller.signals->event.Set();
+  const auto awaits_company = [&] {
+    return queue.size() < kMaxGroup && queue.front()->company.is_coming();
+  };
+  if (queue.size() > 1 && !awaits_company()) queue.front()->caller.signals->event.Set();
   const auto wait = [&](absl::Time until) {
     lock.unlock();
     own.caller.signals->event.Wait(until);
@@ -22,7 +25,7 @@ void WriterQueue::Submit(const std::string& session, WriterChange& own, Run run)
   const absl::Time go_alone = absl::Now() + own.company.wait;
   while (!own.is_done && queue.front() != &own) wait(absl::InfiniteFuture());
   if (own.is_done) return;
-  while (queue.size() < own.company.count && absl::Now() < go_alone) wait(go_alone);
+  while (awaits_company() && absl::Now() < go_alone) wait(go_alone);
 
   std::copy_n(queue.begin(), std::min(queue.size(), kMaxGroup), std::back_inserter(group));
   lock.unlock();

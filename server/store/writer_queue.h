@@ -16,9 +16,9 @@ namespace quantd::server {
 
 struct SessionScope;
 
-// How many changes are about to come, one's own included, and how long they are worth waiting for.
+// Whether more changes are about to come, and how long they are worth waiting for.
 struct Company {
-  size_t count = 1;
+  std::function<bool()> is_coming = [] { return false; };
   absl::Duration wait;
 };
 

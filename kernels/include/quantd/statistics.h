@@ -74,6 +74,9 @@ struct Statistics {
   // Both must be valid, and `spec` must accept `other.spec`. The width grows if
   // `other` is wider.
   void Merge(const Statistics& other);
+  // As Merge, for a caller that counts the rows itself, and may leave `rows` empty. `other` must
+  // have some rows, and be no wider.
+  void MergeValues(const Statistics& other);
 
   // The most rows that any channel has seen.
   int64_t MaxRows() const;

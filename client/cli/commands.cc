@@ -212,6 +212,7 @@ absl::Status RunQuantize(Service& service, QuantizeCommand command) {
   std::vector<std::string> used = model.files;
   if (!IsPreset(command.recipe)) used.push_back(command.recipe);
   if (command.units) used.push_back(*command.units);
+  if (command.layout.nnue.sample) used.push_back(*command.layout.nnue.sample);
   if (!command.options.imatrix.empty()) used.push_back(command.options.imatrix);
   RETURN_IF_ERROR(CheckDistinct(service, command.output, used));
   ASSIGN_OR_RETURN(const auto output, NewSink(command.output, format, command.layout));

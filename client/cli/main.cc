@@ -217,10 +217,14 @@ class CommandLine {
     for (const Format& format : Formats()) formats.emplace_back(format.name);
     command.add_option("--format", quantize_.format, "Default: by the output's name")
         ->check(CLI::IsMember(formats));
-    command.add_option(
-        "--engine", quantize_.layout.nnue.engine,
-        "For a net: Stockfish 15.1 to 17.1 (default: its source's, else the newest)");
+    command.add_option("--engine", quantize_.layout.nnue.engine,
+                       "For a net: Stockfish 15.1 to 18, or SFNNv16 (default: its source's, else "
+                       "the newest that fits)");
     command.add_option("--description", quantize_.layout.nnue.description, "For a net's header");
+    command
+        .add_option("--sample", quantize_.layout.nnue.sample,
+                    "For a net: inputs of its dense layers, to round them for the least error")
+        ->type_name("FILE");
     command
         .add_option("--max-shard-size", quantize_.layout.compressed_tensors.max_shard_bytes,
                     "For compressed-tensors (default: 5GB)")

@@ -106,6 +106,8 @@ constexpr const char* kFitted[] = {"w2a16-asym", "w3a16", "w4a16",    "w4a16-asy
 
 constexpr const char* kNnueRecipe = R"json({"rules": [
   {"match": "input", "method": {"nnue": {"role": "feature_transformer"}}},
+  {"match": "input\\.(threats|pawn_pairs)", "optional": true,
+   "method": {"nnue": {"role": "int8_features"}}},
   {"match": "layer_stacks\\.l[12]", "method": {"nnue": {"role": "hidden"}}},
   {"match": "layer_stacks\\.output", "method": {"nnue": {"role": "output"}}}]})json";
 

@@ -104,10 +104,23 @@ need_llama_cpp() {
   micromamba create --quiet --yes --prefix "$LLAMA_CPP" --channel conda-forge 'llama.cpp=9222=cpu*' >&2
 }
 
-# Sets VLLM_PYTHON. vLLM needs other releases of some packages, and shares the large ones.
+# beside_torch NAME: prints the interpreter of an environment that adds to the one with PyTorch, and
+# may have other releases of some of its packages.
+beside_torch() {
+  local where='import site; print(site.getsitepackages()[0])' python=$cache/$1/bin/python
+  set -e # A command substitution starts without it.
+  (need_python torch) >&2
+  (need_python "$1") >&2
+  "$cache/torch/bin/python" -c "$where" >"$("$python" -c "$where")/torch.pth"
+  echo "$python"
+}
+
 need_vllm() {
-  local where='import site; print(site.getsitepackages()[0])'
-  (need_python torch && need_python vllm)
-  export VLLM_PYTHON=$cache/vllm/bin/python
-  "$cache/torch/bin/python" -c "$where" >"$("$VLLM_PYTHON" -c "$where")/torch.pth"
+  VLLM_PYTHON=$(beside_torch vllm)
+  export VLLM_PYTHON
+}
+
+need_aimet() {
+  AIMET_PYTHON=$(beside_torch aimet)
+  export AIMET_PYTHON
 }

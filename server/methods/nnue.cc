@@ -16,11 +16,17 @@ struct FixedPoint {
   DType storage;
   double scale;
   double bound = INFINITY;
+  bool saturates = false;  // Otherwise a code that does not fit is an error.
 
   kernels::Grid grid() const {
     return kernels::FixedPointGrid(storage, static_cast<float>(scale), static_cast<float>(bound));
   }
 };
+
+bool HasFeatures(const Nnue& options) {
+  return options.role() == Nnue::ROLE_FEATURE_TRANSFORMER ||
+         options.role() == Nnue::ROLE_INT8_FEATURES;
+}
 
 // The tensors that a layer of this role may have, its weight first.
 absl::StatusOr<std::vector<FixedPoint>> TensorsOf(const Nnue& options) {
@@ -36,21 +42,32 @@ absl::StatusOr<std::vector<FixedPoint>> TensorsOf(const Nnue& options) {
                                               options.weight_scale_out(), 16));
   ASSIGN_OR_RETURN(const double one, constant("quantized_one", options.has_quantized_one(),
                                               options.quantized_one(), 127));
-  const auto dense = [one](double weight_scale, double bias_scale) -> std::vector<FixedPoint> {
-    return {{"weight", DType::kI8, weight_scale, one / weight_scale},
-            {"bias", DType::kI32, bias_scale}};
+  const auto dense = [&](double usual_weight_scale,
+                         double usual_bias_scale) -> absl::StatusOr<std::vector<FixedPoint>> {
+    ASSIGN_OR_RETURN(const double weight, constant("weight_scale", options.has_weight_scale(),
+                                                   options.weight_scale(), usual_weight_scale));
+    ASSIGN_OR_RETURN(const double bias, constant("bias_scale", options.has_bias_scale(),
+                                                 options.bias_scale(), usual_bias_scale));
+    return std::vector<FixedPoint>{{"weight", DType::kI8, weight, one / weight},
+                                   {"bias", DType::kI32, bias}};
   };
+  if (HasFeatures(options) && (options.has_weight_scale() || options.has_bias_scale()))
+    return Invalid("weight_scale and bias_scale are for dense layers; set quantized_one");
   switch (options.role()) {
     case Nnue::ROLE_FEATURE_TRANSFORMER:
       return std::vector<FixedPoint>{{"weight", DType::kI16, one},
                                      {"bias", DType::kI16, one},
+                                     {"psqt_weight", DType::kI32, score * out}};
+    case Nnue::ROLE_INT8_FEATURES:
+      return std::vector<FixedPoint>{{"weight", DType::kI8, one, INFINITY, /*saturates=*/true},
                                      {"psqt_weight", DType::kI32, score * out}};
     case Nnue::ROLE_HIDDEN:
       return dense(hidden, hidden * one);
     case Nnue::ROLE_OUTPUT:
       return dense(score * out / one, score * out);
     default:
-      return Invalid("nnue needs a role; choose feature_transformer, hidden or output");
+      return Invalid(
+          "nnue needs a role; choose feature_transformer, int8_features, hidden or output");
   }
 }
 
@@ -64,7 +81,7 @@ Job PlanTensor(Plan& plan, const Input& input, const FixedPoint& format) {
   return [pass, format, &report = plan.Report(input.layer)](Exchange& io) {
     const kernels::Grid& grid = pass.grid;
     ASSIGN_OR_RETURN(const kernels::ErrorSums sums, RunPass(pass, {}, io));
-    if (sums.overflowed > 0) {
+    if (sums.overflowed > 0 && !format.saturates) {
       return Invalid(
           "%s: %d of its values do not fit %s at scale %g, which holds %g to %g, while the largest "
           "magnitude is %g; clip them in training, or lower the scale",
@@ -78,6 +95,11 @@ Job PlanTensor(Plan& plan, const Input& input, const FixedPoint& format) {
     clipping.set_total_elements(pass.input.elements);
     clipping.set_clipped_max(std::max(0.0F, sums.max_magnitude - grid.bound));
     clipping.set_max_weight(std::isfinite(format.bound) ? format.bound : 0);
+    if (format.saturates) {
+      clipping.set_clipped(sums.overflowed);
+      clipping.set_clipped_max(sums.overflowed > 0 ? sums.max_error : 0);
+      clipping.set_max_weight(grid.max / grid.multiplier);
+    }
     return absl::OkStatus();
   };
 }
@@ -132,8 +154,7 @@ absl::StatusOr<Job> PlanNnue(const MethodRequest& request) {
   std::vector<Job> jobs;
   for (const v1::Consumer& target : request.targets) {
     const std::string& layer = target.layer();
-    if (request.rule.method().nnue().role() != Nnue::ROLE_FEATURE_TRANSFORMER &&
-        plan.Has(layer, "psqt_weight")) {
+    if (!HasFeatures(request.rule.method().nnue()) && plan.Has(layer, "psqt_weight")) {
       return Invalid("%s has a psqt_weight, which only a feature_transformer has; correct the role",
                      LayerLabel(layer));
     }

@@ -26,24 +26,22 @@ def compare(real, client, output):
 
     def show(name):
         cells = []
-        for optimize in (False, True):
-            found = real.outputs(output, optimize)
+        for load in (onnx_models.runtime, onnx_models.default_session):
+            found = real.outputs(output, load)
             same = (found.argmax(1) == expected.argmax(1)).mean()
             cells.append(f"{onnx_models.sqnr(expected, found):6.2f} dB {same:6.1%}")
         print(f"{name:50}", *cells, sep="   ", flush=True)
 
-    print(f"{'':50}   {'as written':>16}   {'optimized':>16}")
-    for op_types in (LAYERS, [*LAYERS, "Relu"], [*LAYERS, "Relu", "Add"]):
-        real.quantize_static(output, op_types)
-        show(f"quantize_static {','.join(op_types)}")
-    for method in ("Percentile", "Entropy"):
+    print(f"{'':50}   {'as written':>16}   {'default session':>16}")
+    for method in ("MinMax", "Percentile", "Entropy"):
         real.quantize_static(output, [*LAYERS, "Relu"], method)
-        show(f"quantize_static {','.join(LAYERS)},Relu {method}")
+        show(f"quantize_static {method}")
     session = client.session()
     quantd.onnx.calibrate(session, real.path, real.calibration)
-    variants = [{"target": t, "range": r} for t in ("tensorrt", "onnx") for r in RANGES]
-    variants += [{"residuals": "both"}, {"residuals": "skip"}]
-    variants += [{"target": t, "format": "fp8"} for t in ("tensorrt", "onnx")]
+    variants = [{"range": each} for each in RANGES]
+    variants += [{"residuals": "both"}, {"residuals": "skip"}, {"format": "fp8"}]
+    variants += [{"smooth": True}, {"smooth": True, "attention": True}, {"reduce_range": True}]
+    variants += [{"target": "onnx"}, {"target": "onnx", "smooth": True}]
     for options in variants:
         quantd.onnx.quantize(session, real.path, output, **options)
         show(f"quantd {' '.join(f'{k}={v}' for k, v in options.items())}")

@@ -1,20 +1,27 @@
 """Stockfish nets, with Debian's Stockfish 15.1 as the consumer."""
 
 import json
-import re
-import shutil
 import struct
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from chess_nets import (
+    FACTORIZER,
+    FEATURES,
+    L1,
+    checkpoint,
+    engine_evaluations,
+    float_evaluation,
+    move_dense_weights_off_the_grid,
+    pieces_of,
+    played_positions,
+    sample_of,
+    stockfish,
+)
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-FEATURES = 22528
-L1 = "layer_stacks.l1.linear"
-FACTORIZER = "layer_stacks.l1.factorized_linear"
 # Both sides to move, kings on either wing, and every one of the eight stacks.
 POSITIONS = [
     "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w",
@@ -31,83 +38,11 @@ POSITIONS = [
 ]
 
 
-def stockfish(*commands):
-    program = shutil.which("stockfish") or "/usr/games/stockfish"
-    script = "".join(f"{command}\n" for command in (*commands, "quit"))
-    return subprocess.run([program], input=script, capture_output=True, text=True, timeout=60)
-
-
-def engine_evaluations(net):
-    """In pawns, from White's side."""
-    turns = [line for fen in POSITIONS for line in (f"position fen {fen} - - 0 1", "eval")]
-    output = stockfish(f"setoption name EvalFile value {net}", *turns).stdout
-    return [float(x) for x in re.findall(r"NNUE evaluation +([-+][0-9.]+) \(white side\)", output)]
-
-
-def active_rows(pieces, white):
-    """The real and the virtual rows that one side sees."""
-    king = next(square for square, piece in pieces.items() if piece == "kK"[white])
-    flip = (7 if king % 8 < 4 else 0) ^ (0 if white else 56)
-    bucket = 4 * (7 - (king ^ flip) // 8) + 7 - (king ^ flip) % 8
-    real, virtual = [], []
-    for square, piece in pieces.items():
-        plane = 2 * "pnbrqk".index(piece.lower()) + (piece.isupper() != white)
-        real.append(704 * bucket + 64 * min(plane, 10) + (square ^ flip))
-        virtual.append(FEATURES + 64 * plane + (square ^ flip))
-    return real, virtual
-
-
-def pieces_of(fen):
-    board = re.sub(r"\d", lambda empty: "." * int(empty[0]), fen.split()[0]).replace("/", "")
-    return {index ^ 56: piece for index, piece in enumerate(board) if piece != "."}
-
-
-def float_evaluation(tensors, fen):
-    """The trainer's forward pass, with nothing coalesced."""
-    pieces, white = pieces_of(fen), fen.endswith("w")
-    stack = (len(pieces) - 1) // 4
-
-    def dense(name, x):
-        return (tensors[f"{name}.weight"] @ x + tensors[f"{name}.bias"]).reshape(8, -1)[stack]
-
-    sides = [
-        tensors["input.weight"][np.concatenate(active_rows(pieces, side))].sum(0)
-        + tensors["input.bias"]
-        for side in (white, not white)
-    ]
-    x = np.concatenate([side[:-8].clip(0, 1).reshape(2, -1).prod(0) for side in sides]) * 127 / 128
-    y = dense(L1, x) + tensors[f"{FACTORIZER}.weight"] @ x + tensors[f"{FACTORIZER}.bias"]
-    x = np.concatenate([y[:15] ** 2 * 127 / 128, y[:15]]).clip(0, 1)
-    x = dense("layer_stacks.l2.linear", x).clip(0, 1)
-    psqt = (sides[0] - sides[1])[-8:][stack] / 2
-    value = dense("layer_stacks.output.linear", x)[0] + y[15] + psqt
-    return value * 600 / 361 * (1 if white else -1)
-
-
 @pytest.fixture(scope="module")
 def official(tmp_path_factory):
     net = tmp_path_factory.mktemp("net") / "official.nnue"
     stockfish(f"export_net {net}")
     return net
-
-
-def checkpoint(l1=40, rows=FEATURES + 768):
-    random = np.random.default_rng(l1)
-    shapes = {
-        "input.weight": (rows, l1 + 8),
-        "input.bias": (l1 + 8,),
-        f"{L1}.weight": (128, l1),
-        f"{L1}.bias": (128,),
-        f"{FACTORIZER}.weight": (16, l1),
-        f"{FACTORIZER}.bias": (16,),
-        "layer_stacks.l2.linear.weight": (256, 30),
-        "layer_stacks.l2.linear.bias": (256,),
-        "layer_stacks.output.linear.weight": (8, 32),
-        "layer_stacks.output.linear.bias": (8,),
-    }
-    return {
-        name: random.uniform(-0.5, 0.5, shape).astype(np.float32) for name, shape in shapes.items()
-    }
 
 
 @pytest.fixture
@@ -161,12 +96,57 @@ def test_the_engine_evaluates_a_factorized_checkpoint_as_the_floats_do(
 
     make_net({f"model.{name}": tensor for name, tensor in tensors.items()}, "--engine", "15.1")
     # The engine's shifts round down, which the float model does not.
-    np.testing.assert_allclose(engine_evaluations("net.nnue"), wanted, atol=0.15)
+    np.testing.assert_allclose(engine_evaluations("net.nnue", POSITIONS), wanted, atol=0.15)
 
     make_net({**tensors, "input.weight": tensors["input.weight"][:FEATURES]}, "--engine", "15.1")
-    assert np.abs(np.subtract(engine_evaluations("net.nnue"), wanted)).mean() > 1
+    assert np.abs(np.subtract(engine_evaluations("net.nnue", POSITIONS), wanted)).mean() > 1
     Path("net.nnue").write_bytes(official.read_bytes()[:-1])
-    assert engine_evaluations("net.nnue") == []
+    assert engine_evaluations("net.nnue", POSITIONS) == []
+
+
+def test_compensated_rounding_brings_the_engine_nearer_to_the_floats(quantctl, make_net, official):
+    quantctl("dequantize", official, "-o", "floats.safetensors")
+    tensors = load_file("floats.safetensors")
+    move_dense_weights_off_the_grid(tensors, seed=0)
+    # Openings, so that two stacks get most of them.
+    seen, unseen = played_positions(5000, 0, plies=30), played_positions(600, 1, plies=30)
+    save_file(sample_of(tensors, seen), "sample.safetensors")
+    wanted = [float_evaluation(tensors, fen) for fen in unseen]
+
+    def centipawns(net):
+        return 100 * np.abs(np.subtract(engine_evaluations(net, unseen), wanted)).mean()
+
+    make_net(tensors, "--engine", "15.1", "--report", "nearest.json", output="nearest.nnue")
+    options = ["--engine", "15.1", "--sample", "sample.safetensors", "--report", "report.json"]
+    done = make_net(tensors, *options)
+    assert centipawns("net.nnue") < 0.7 * centipawns("nearest.nnue")
+    assert "stacks 0, 1, 2, 3" in done.stderr and "centipawns" in done.stdout
+
+    report, nearest = (
+        json.loads(Path(f"{name}.json").read_text()) for name in ("report", "nearest")
+    )
+    figures = report["nnue"]["evaluation"]
+    assert figures["error"] == pytest.approx(centipawns("net.nnue"), rel=0.25)
+    assert figures["nearest_error"] == pytest.approx(centipawns("nearest.nnue"), rel=0.25)
+    assert report["layers"][1]["noise"] > nearest["layers"][1]["noise"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"stacks": None}, 'has no tensor "stacks"'),
+        ({"inputs": np.zeros((16, 5), np.float32)}, "[positions, 4]"),
+        ({"inputs": np.full((16, 4), 127, np.float32)}, "in the trainer's units"),
+        ({"inputs": np.full((16, 4), np.nan, np.float32)}, "position 0 has the input nan"),
+        ({"stacks": np.zeros(15, np.int64)}, '"stacks" is I64 [15]'),
+        ({"stacks": np.arange(16, dtype=np.int32)}, "position 8 has no stack"),
+    ],
+)
+def test_bad_samples_are_refused(make_net, changes, message):
+    sample = {"inputs": np.zeros((16, 4), np.float32), "stacks": np.zeros(16, np.int64)} | changes
+    save_file({name: x for name, x in sample.items() if x is not None}, "sample.safetensors")
+    assert message in make_net(checkpoint(4), "--sample", "sample.safetensors", status=1).stderr
+    assert not Path("net.nnue").exists()
 
 
 def test_both_generations_of_names_give_one_net(make_net):
@@ -256,8 +236,8 @@ def test_the_raw_format_holds_the_same_net(make_net, quantctl):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"input.features.0.weight": (4, 4)}, '"input.features.0.weight" shows a newer trainer'),
-        ({"input.weight": (79856 + FEATURES, 12)}, "as with threat features"),
+        ({"input.features.0.weight": (4, 4)}, '"input.features.0.weight" has shape [4, 4]'),
+        ({"input.weight": (66864 + FEATURES, 12)}, "a development version"),
         ({"input.weight": (41024, 12)}, "as with other features"),
         ({"layer_stacks.l2.linear.weight": (256, 62)}, "where this net needs [256, 30]"),
         ({"layer_stacks.l3.linear.weight": (2, 2)}, "has no place in a net"),
@@ -274,7 +254,10 @@ def test_other_checkpoints_are_refused_by_name(make_net, changes, message):
 
 def test_values_and_options_that_do_not_fit_are_refused(make_net, quantctl):
     tensors = checkpoint(4)
-    assert "choose one of Stockfish 15.1" in make_net(tensors, "--engine", "18", status=1).stderr
+    assert "choose one of Stockfish 15.1" in make_net(tensors, "--engine", "14", status=1).stderr
+    assert (
+        "loads no net with HalfKAv2_hm" in make_net(tensors, "--engine", "sfnnv16", status=1).stderr
+    )
     done = make_net(tensors, "--engine", "16", output="a.safetensors", status=1)
     assert "are for nets" in done.stderr
     done = quantctl("quantize", "trainer.safetensors", "--recipe", "int8", "-o", "a.nnue", status=1)
@@ -292,9 +275,9 @@ def test_other_and_damaged_nets_are_refused_by_name(make_net, quantctl):
         return net[:offset] + struct.pack("<I", word) + net[offset + 4 :]
 
     for contents, message in [
-        (with_word(0, 0x6A448AFA), "a Stockfish after 18"),
+        (with_word(0, 0x6A448AFA), "another architecture (version 6A448AFA"),
         (with_word(0, 0x7AF32F16), "an older Stockfish"),
-        (with_word(12, 0x8F2344B8), "threat features, as Stockfish 18 has"),
+        (with_word(12, 0x8F2344B8), "another architecture"),
         (with_word(4, 0x1C102EF2), "another architecture"),
         (with_word(8, 0xFFFFFFFF), "bytes early"),
         (with_word(33, 2), "input.bias is not valid LEB128"),

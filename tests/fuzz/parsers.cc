@@ -63,7 +63,7 @@ void OpenAndRead(const std::string& path) {
 
 std::string SmallestNet(bool compressed) {
   formats::nnue::Net net{.l1 = 2, .description = "net", .compressed = compressed};
-  for (const formats::nnue::Part& part : formats::nnue::Parts(net.l1)) {
+  for (const formats::nnue::Part& part : formats::nnue::Parts(*net.architecture, net.l1)) {
     net.tensors[part.name()] = {part.dtype, part.shape,
                                 std::vector<std::byte>(ByteSize(part.dtype, part.shape).value())};
   }
@@ -161,7 +161,7 @@ void FuzzNet(const std::string& input) {
   formats::nnue::IsNet(wire::AsBytes(file));
   const auto net = formats::nnue::ParseNet(wire::AsBytes(file));
   if (!Accepted(net)) return;
-  for (const formats::nnue::Part& part : formats::nnue::Parts(net->l1))
+  for (const formats::nnue::Part& part : formats::nnue::Parts(*net->architecture, net->l1))
     Require(net->tensors.at(part.name()).view().Validate().ok(), "a net's tensors are whole");
 }
 

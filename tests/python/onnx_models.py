@@ -58,29 +58,43 @@ def sqnr(reference, values):
 
 
 def pairs(model):
-    """For each pair: the tensor that it is for, its own input, and its output.
-
-    The first two differ in a float16 model, where a Cast stands between them.
-    """
+    """For each pair: the tensor that it is for, and its output."""
     producer = {node.output[0]: node for node in model.graph.node}
     for node in model.graph.node:
         first = producer.get(node.input[0]) if node.op_type == "DequantizeLinear" else None
         if first is not None:
-            yield first.output[0].removesuffix("_quantized"), first.input[0], node.output[0]
+            yield first.input[0], node.output[0]
+
+
+def with_f16_scales(session, tensors, report, qdq):
+    """The same emulation, with each scale raised to the next F16."""
+    (layer,) = report.layers
+    scale = report.artifact.tensors[f"{layer}.scale"].numpy()
+    every_f16 = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    amax = every_f16[np.searchsorted(every_f16, scale)] * (448 if qdq.get("exponent_bits") else 127)
+    recipe = {"rules": [{"match": ".*", "method": {"qdq": qdq}}]}
+    return session.quantize(tensors | {f"{layer}.amax": np.atleast_1d(amax)}, recipe)
+
+
+def default_session(path):
+    return onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 
 
 def check_pairs(session, path, feed, **qdq):
     """Asserts that each pair gives the bytes of the service's emulation. Returns their number."""
     model = onnx.load(path)
     found = list(pairs(model))
-    values = values_of(path, [name for _, *ends in found for name in ends], feed)
+    values = values_of(path, [name for ends in found for name in ends], feed)
     # The pair between a convolution and its Relu has the range of the Relu's result.
     relus = {n.input[0]: n.output[0] for n in model.graph.node if n.op_type == "Relu"}
     recipe = {"rules": [{"match": ".*", "method": {"qdq": {"range": "mse", **qdq}}}]}
-    for name, before, after in found:
-        layer = relus.get(after, relus.get(f"{after}_float16", name))
-        report = session.quantize({f"{layer}.input": values[before].reshape(1, -1)}, recipe)
+    for name, after in found:
+        layer = relus.get(after, name)
+        tensors = {f"{layer}.input": values[name].reshape(1, -1)}
+        report = session.quantize(tensors, recipe)
         assert report.layers[layer]["qdq"]["amax_source"] == "session"
+        if values[name].dtype == np.float16:
+            report = with_f16_scales(session, tensors, report, qdq)
         emulated = report.artifact.tensors[f"{layer}.output"]
         assert emulated.data.tobytes() == values[after].tobytes(), name
     return len(found)
@@ -94,9 +108,9 @@ class Real:
     calibration: list
     evaluation: list
 
-    def outputs(self, path, optimize=False):
+    def outputs(self, path, load=runtime):
         """A row for each image, or for each token."""
-        session = runtime(path, optimize)
+        session = load(path)
         results = [session.run(None, batch)[0] for batch in self.evaluation]
         return np.concatenate([result.reshape(-1, result.shape[-1]) for result in results])
 
@@ -123,6 +137,23 @@ class Real:
             calibrate_method=quantization.CalibrationMethod[method],
             extra_options={"ActivationSymmetric": True, "WeightSymmetric": True},
         )
+
+    def quantize_nbits(self, output, algorithm, symmetric):
+        """ONNX Runtime's own quantizer: 4 bits in groups of 32."""
+        from onnxruntime.quantization import matmul_nbits_quantizer as peer
+
+        config = {
+            "default": lambda: peer.DefaultWeightOnlyQuantConfig(32, is_symmetric=symmetric),
+            "k_quant": peer.KQuantWeightOnlyQuantConfig,
+            "hqq": lambda: peer.HQQWeightOnlyQuantConfig(32),
+            "gptq": lambda: peer.GPTQWeightOnlyQuantConfig(
+                self.calibration, block_size=32, mse=True
+            ),
+        }[algorithm]()
+        options = {"block_size": 32, "is_symmetric": symmetric, "algo_config": config}
+        quantizer = peer.MatMulNBitsQuantizer(onnx.load(self.path), **options)
+        quantizer.process()
+        quantizer.model.save_model_to_file(str(output))
 
 
 def _crops(names, count, seed):
@@ -190,6 +221,13 @@ def minilm(calibration, evaluation):
     half = len(ids) // 2
     path = Path(hf_hub_download(name, "onnx/model.onnx"))
     return Real(path, batches(ids[:half], calibration), batches(ids[half:], evaluation))
+
+
+def assert_is_lpbq(client, values, weight, block_axis, block_size, quant_min=-8):
+    """They are the service's, but for ties, where the code on the other side is as near."""
+    wanted = lpbq_weight(client, np.float32(weight), block_axis, block_size, quant_min)
+    differ = values != wanted
+    np.testing.assert_allclose((values + wanted)[differ] / 2, weight[differ], rtol=1e-5)
 
 
 def lpbq_weight(client, weight, block_axis, block_size, quant_min=-8):

@@ -65,3 +65,51 @@ def test_clipping_in_place_is_the_trainers(client, model):
 
     with pytest.raises(quantd.InvalidInputError, match="no weights such as"):
         client.clip_nnue(nn.Linear(2, 2))
+
+
+def newest_trainer():
+    shapes = {f"input.features.{i}.weight": (n, 24) for i, n in enumerate((59808, 4560, 24576))}
+    shapes |= {"input.features.2.virtual_weight": (768, 24), "input.bias": (24,)}
+    layers = {"l1.linear": (256, 16), "l1.factorized_linear": (32, 16), "l2.linear": (256, 64)}
+    for name, shape in (layers | {"output.linear": (8, 128)}).items():
+        shapes |= {f"layer_stacks.{name}.weight": shape, f"layer_stacks.{name}.bias": shape[:1]}
+    torch.manual_seed(0)
+    state = {f"model.{name}": torch.randn(shape) for name, shape in shapes.items()}
+    return state | {
+        "jitter_buffer_value": torch.zeros(1),
+        "lambda_scheduler_state_dict": {},
+        "optimizer_state_dict": {"state": {0: {"step": torch.zeros(())}}, "param_groups": [{}]},
+    }
+
+
+def test_the_newest_trainers_checkpoint_has_entries_that_are_not_tensors(client, tmp_path):
+    state = newest_trainer()
+    torch.save({"epoch": 3, "state_dict": state}, tmp_path / "last.ckpt")
+    net, report = net_of(client, tmp_path / "last.ckpt", tmp_path / "a.nnue")
+    assert report.data["nnue"]["engine"] == "SFNNv16"
+    assert net_of(client, state, tmp_path / "b.nnue")[0] == net
+
+
+def test_clipping_follows_the_architecture(client, model):
+    state = newest_trainer()
+    before = {name: x.clone() for name, x in state.items() if torch.is_tensor(x)}
+    assert len(client.clip_nnue(state, features=False)) == 3
+    assert state["model.input.features.0.weight"].max() > 1
+    figures = client.clip_nnue(state)
+    shared = before["model.layer_stacks.l1.factorized_linear.weight"].repeat(8, 1)
+    for name, weight in before.items():
+        if name.endswith(("features.0.weight", "features.1.weight")):
+            assert figures[name]["clipped"] == (weight.abs() > 127 / 256).sum()
+            weight.clamp_(-127 / 256, 127 / 256)
+        elif name.endswith("l1.linear.weight"):
+            weight.clamp_(-127 / 128 - shared, 127 / 128 - shared)
+        elif name.endswith(".linear.weight"):
+            most = 127 / (64 if ".l2." in name else 128)
+            weight.clamp_(-most, most)
+        assert torch.equal(state[name], weight), name
+
+    of_18 = {name: x.numpy() for name, x in model.state_dict().items()}
+    rows = of_18["input.weight"] = torch.randn(79856 + 22528, 24).numpy()
+    client.clip_nnue(of_18)
+    assert (rows[:79856].min(), rows[:79856].max()) == pytest.approx((-128 / 255, 127 / 255))
+    assert rows[79856].max() > 0.5

@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from onnx_models import (
     CODE_TYPES,
     check_pairs,
+    default_session,
     initializers,
     noise,
     pairs,
@@ -19,6 +20,7 @@ from onnx_models import (
     runtime,
     sqnr,
     values_of,
+    with_f16_scales,
 )
 
 import quantd
@@ -71,7 +73,7 @@ def convert(session, output):
 
 
 def quantized(model):
-    return {name for name, _, _ in pairs(model)}
+    return {name for name, _ in pairs(model)}
 
 
 @pytest.mark.parametrize(
@@ -92,6 +94,7 @@ def test_each_target_gets_its_pairs_and_weights(
     x = noise(8, 4, 6, 6, dtype=dtype)
     model, report = convert(source, x, 15, target=target, format=format)
     assert quantized(model) == set(tensors)
+    assert "Cast" not in {node.op_type for node in model.graph.node}
     qdq = {"target": target, "exponent_bits": 4 * (format == "fp8")}
     # Twice the calibrated range, so that some values saturate.
     assert check_pairs(session, output, {"x": 2 * x}, **qdq) == len(tensors)
@@ -105,7 +108,10 @@ def test_each_target_gets_its_pairs_and_weights(
         assert stored[f"{name}_quantized"].data_type == CODE_TYPES[format]
         options = {**qdq, "target": "onnx"} | ({"axis": axis} if per_channel else {})
         recipe = {"rules": [{"match": ".*", "method": {"qdq": options}}]}
-        ours = session.quantize({"w.weight": floats[name]}, recipe).artifact.tensors["w.output"]
+        emulated = session.quantize({"w.weight": floats[name]}, recipe)
+        if dtype is np.float16:
+            emulated = with_f16_scales(session, {"w.weight": floats[name]}, emulated, options)
+        ours = emulated.artifact.tensors["w.output"]
         theirs = values_of(output, [f"{name}_dequantized"], {"x": x})[f"{name}_dequantized"]
         assert theirs.astype(dtype).tobytes() == ours.data.tobytes(), name
 
@@ -160,7 +166,7 @@ BLOCKS = """(float[N, 8] x) => (float[N, 8] y) {
 def test_only_residual_adds_are_quantized(convert, residuals, expected):
     source = parse(BLOCKS, w=(8, 8), up=(8, 8), down=(8, 8), v=(8, 8), bias=(8,))
     model, _ = convert(source, noise(8, 8), residuals=residuals)
-    after = {name for _, _, name in pairs(model)}
+    after = {name for _, name in pairs(model)}
     adds = {
         n.output[0]: [x in after for x in n.input] for n in model.graph.node if n.op_type == "Add"
     }
@@ -240,6 +246,76 @@ def test_a_clip_between_convolutions_survives(convert, format):
     convert(
         parse(text, w=(4, 4, 1, 1), v=(4, 4, 1, 1)), noise(8, 4, 6, 6), target="onnx", format=format
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("tiny", [1e-8, 0])
+@pytest.mark.parametrize(
+    ("body", "x", "w", "axis"),
+    [
+        ("a = Conv(x, w, b) r = Relu(a) y = Conv(r, v)", (2, 8, 4, 4), (8, 8, 1, 1), 0),
+        ("a = ConvTranspose(x, w, b) y = Conv(a, v)", (2, 8, 4, 4), (8, 8, 1, 1), 1),
+        ("a = Gemm<transB = 1>(x, w, b) y = MatMul(a, v)", (16, 8), (8, 8), 0),
+        ("p = MatMul(x, w) a = Add(b, p) y = MatMul(a, v)", (16, 8), (8, 8), 1),
+    ],
+)
+def test_a_channel_with_tiny_weights_keeps_its_bias(convert, body, x, w, axis, tiny, dtype):
+    kind = ("float" if dtype is np.float32 else "float16") + str(list(x))
+    source = parse(f"({kind} x) => ({kind} y) {{ {body} }}", dtype=dtype, v=w)
+    weight = noise(*w)
+    np.moveaxis(weight, axis, 0)[3] *= tiny
+    for name, values in {"w": weight, "b": np.full(8, 5)}.items():
+        source.graph.initializer.append(onnx.numpy_helper.from_array(values.astype(dtype), name))
+    convert(source, noise(*x, dtype=dtype), 33, target="onnx")
+
+
+@pytest.mark.parametrize("target", ["onnx", "tensorrt"])
+@pytest.mark.parametrize(("group", "channels"), [(1, 3), (2, 6)])
+def test_a_transposed_convolution_has_its_scales_on_axis_1(convert, target, group, channels):
+    text = f"""(float[N, 4, 5, 5] x) => (float[N, {channels}, 10, 10] y) {{
+        a = ConvTranspose<group = {group}, strides = [2, 2]>(x, w, b) y = Relu(a)
+    }}"""
+    model, _ = convert(
+        parse(text, w=(4, 3, 2, 2), b=(channels,)), noise(4, 4, 5, 5), 33, target=target
+    )
+    assert initializers(model)["w_scale"].shape == (3,) and quantized(model) == {"x"}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_raising_the_opset_keeps_a_group_norm(client, output, nested):
+    body = "y = GroupNormalization<num_groups = 2, epsilon = 0.1>(c, gain, shift)"
+    if nested:
+        body = f"""yes = Constant<value = bool {{1}}>()
+        y = If(yes) <then_branch = t () => (float[2, 8, 4, 4] z) {{ z{body[1:]} }},
+                     else_branch = e () => (float[2, 8, 4, 4] n) {{ n = Neg(c) }}>"""
+    text = f"(float[2, 8, 4, 4] x) => (float[2, 8, 4, 4] y) {{ c = Conv(x, w) {body} }}"
+    source, feed = parse(text, 18, w=(8, 8, 1, 1), gain=(2,), shift=(2,)), {"x": noise(2, 8, 4, 4)}
+    quantd.onnx.quantize(client, source, output, format="fp8", activations=False)
+    assert sqnr(runtime(source).run(None, feed)[0], default_session(output).run(None, feed)[0]) > 25
+
+
+@pytest.mark.parametrize("batches", [None, [noise(2, 8, 4, 4)]])
+def test_an_output_that_does_not_run_is_not_written(client, output, monkeypatch, batches):
+    text = """(float[N, 8, 4, 4] x) => (float[N, 8, 4, 4] y) {
+        c = Conv(x, w) y = GroupNormalization<num_groups = 2>(c, gain, shift)
+    }"""
+    source = parse(text, 18, w=(8, 8, 1, 1), gain=(2,), shift=(2,))
+    monkeypatch.setattr("quantd.onnx._opset._rewrite_group_norms", lambda graph: None)
+    with pytest.raises(StateError, match="runs the float model but not the quantized one"):
+        quantd.onnx.quantize(
+            client, source, output, format="fp8", activations=False, batches=batches
+        )
+    assert not list(output.parent.iterdir())
+
+
+def test_a_model_for_another_runtime_is_written_unchecked(client, output):
+    source = parse(
+        "(float[4, 4] x) => (float[4, 4] y) { a = MatMul(x, w) y = trt.Own(a) }", w=(4, 4)
+    )
+    source.opset_import.add(domain="trt", version=1)
+    with pytest.warns(UserWarning, match="cannot load the float model"):
+        quantd.onnx.quantize(client, source, output, activations=False)
+    assert output.exists()
 
 
 def test_operators_of_other_domains_may_come_first(convert):
@@ -367,6 +443,12 @@ def test_a_failure_leaves_the_old_output(session, output, monkeypatch):
         ({"exclude": ["z"]}, "matches no Conv"),
         ({"exclude": ["("]}, "not a regular expression"),
         ({"exclude": ["MatMul"]}, "no Conv, Gemm or MatMul to quantize"),
+        ({"smooth": 2}, "smooth is 2"),
+        ({"smooth": True, "format": "fp8"}, "only INT8 activations"),
+        ({"min_output_sqnr": 20}, "give `batches`"),
+        ({"min_sqnr": float("nan")}, "min_sqnr is nan"),
+        ({"batches": []}, "no batches"),
+        ({"batches": [noise(4, 31)]}, "cannot run batch 0"),
         ({"dry_run": True}, "an option is 'dry_run'"),
     ],
 )
@@ -417,8 +499,10 @@ def test_onnx_is_optional():
     assert "quantd.onnx needs the package onnx; run: pip install" in result.stderr
 
 
-def test_only_calibrating_needs_onnxruntime(client, session, output, monkeypatch):
+def test_without_onnxruntime_an_output_is_written_unchecked(client, session, output, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    quantd.onnx.quantize(client, linear(), output, activations=False)
+    with pytest.warns(UserWarning, match="not checked"):
+        quantd.onnx.quantize(client, linear(), output, activations=False)
+    assert output.exists()
     with pytest.raises(ModuleNotFoundError, match="pip install onnxruntime"):
         quantd.onnx.calibrate(session, linear(), [noise(4, 32)])

@@ -1,17 +1,18 @@
 """LPBQ weights in ONNX, and their AIMET encodings."""
 
-import json
+import os
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx_models import (
-    entries,
+    assert_is_lpbq,
+    default_session,
     initializers,
-    lpbq_weight,
     noise,
     parse,
-    rebuild,
     runtime,
     sqnr,
     values_of,
@@ -33,6 +34,7 @@ LAYERS = [
     ("y = Conv(x, w)", (1, 32, 4, 4), (6, 32, 3, 3), 1),
     ("y = Conv(x, w)", (1, 32, 4, 4), (6, 32, 1, 1), 1),
     ("y = Conv<group = 2>(x, w)", (1, 64, 5), (6, 32, 3), 1),
+    ("y = ConvTranspose(x, w)", (1, 32, 4, 4), (32, 6, 2, 2), 0),
 ]
 
 
@@ -43,37 +45,64 @@ def layer(node, x, w, dtype=np.float32):
 
 
 @pytest.mark.parametrize(("node", "x", "w", "axis"), LAYERS)
-@pytest.mark.parametrize(
-    ("version", "dtype"), [("1.0.0", np.float32), ("2.0.0", np.float32), ("2.0.0", np.float16)]
-)
-def test_the_runtime_and_the_json_give_our_weights(
-    client, tmp_path, node, x, w, axis, version, dtype
-):
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_each_target_has_the_services_weights(client, tmp_path, node, x, w, axis, dtype):
     source, feed = layer(node, x, w, dtype), {"x": noise(*x, dtype=dtype)}
-    output, encodings = tmp_path / "out.onnx", tmp_path / "out.encodings"
-    quantd.onnx.quantize_lpbq(
-        client, source, output, group_size=16, encodings=encodings, encodings_version=version
-    )
-    onnx.checker.check_model(output, full_check=True)
+    results, op_types = {}, {}
+    for target in ("onnxruntime", "tensorrt", "qualcomm"):
+        output = tmp_path / "out.onnx"
+        quantd.onnx.quantize_lpbq(client, source, output, group_size=16, target=target)
+        onnx.checker.check_model(output, full_check=True)
+        results[target] = default_session(output).run(None, feed)[0]
+        op_types[target] = [each.op_type for each in onnx.load(output).graph.node]
+    assert [each.count("DequantizeLinear") for each in op_types.values()] == [0, 1, 2]
+    assert ("MatMulNBits" in op_types["onnxruntime"]) == ("Conv" not in node)
     first, second = onnx.load(output).graph.node[:2]
-    assert first.op_type == second.op_type == "DequantizeLinear"
     assert second.input[1] == first.output[0]
 
+    theirs = values_of(output, second.output, feed)[second.output[0]]
+    theirs = theirs.T if "Transpose(w)" in node else theirs
     weight = initializers(source)["w"]
-    ours = lpbq_weight(client, weight, axis, 16)
-    theirs = values_of(output, second.output, feed)[second.output[0]].astype(dtype)
-    assert np.array_equal(theirs.T if "Transpose" in node else theirs, ours)
-    entry = entries(json.loads(encodings.read_text()))["w"]
-    assert np.array_equal(rebuild(weight, entry, axis).astype(dtype), ours)
-    expected = runtime(source).run(None, feed)[0]
-    assert sqnr(expected, runtime(output, optimize=True).run(None, feed)[0]) > 10
+    assert_is_lpbq(client, theirs, weight, axis, 16)
+    assert sqnr(runtime(source).run(None, feed)[0], results["qualcomm"]) > 10
+    # ONNX Runtime rounds the activations too, where it merges one DequantizeLinear into a product.
+    assert sqnr(results["qualcomm"], results["tensorrt"]) > 30
+    assert sqnr(results["qualcomm"], results["onnxruntime"]) > 50
+
+
+def test_aimet_rebuilds_our_weights_from_the_float_ones(client, tmp_path):
+    wanted = {}
+    cases = [(each, version) for each in LAYERS for version in ("1.0.0", "2.0.0")]
+    for number, ((node, x, w, _), version) in enumerate(cases):
+        source, stem = layer(node, x, w), tmp_path / str(number)
+        if number % 3:  # Weights that were trained in BF16 meet far more ties.
+            coarse = initializers(source)["w"].view(np.uint32) & 0xFFFF0000
+            source.graph.initializer[0].raw_data = coarse.tobytes()
+        for index, each in enumerate(source.graph.node):
+            each.name = f"node{index}"
+        onnx.save(source, f"{stem}.onnx")
+        options = {"encodings": f"{stem}.encodings", "encodings_version": version}
+        quantd.onnx.quantize_lpbq(client, source, f"{stem}.out", group_size=16, **options)
+        ours = values_of(f"{stem}.out", ["w_dequantized"], {"x": noise(*x)})["w_dequantized"]
+        wanted[stem] = ours.T if "Transpose(w)" in node else ours
+    program = Path(__file__).with_name("in_aimet.py")
+    subprocess.run([os.environ["AIMET_PYTHON"], program, tmp_path], check=True)
+    for (stem, ours), case in zip(wanted.items(), cases, strict=True):
+        assert np.array_equal(np.load(f"{stem}.npz")["w"], ours), case
 
 
 def test_an_odd_number_of_codes_in_the_range_of_the_preset(client, tmp_path):
     source, output = layer("y = MatMul(x, w)", (2, 9), (9, 3)), tmp_path / "out.onnx"
     quantd.onnx.quantize_lpbq(client, source, output, group_size=3, quant_min=-7)
     theirs = values_of(output, ["w_dequantized"], {"x": noise(2, 9)})["w_dequantized"]
-    assert np.array_equal(theirs, lpbq_weight(client, initializers(source)["w"], 0, 3, -7))
+    assert_is_lpbq(client, theirs, initializers(source)["w"], 0, 3, -7)
+
+
+def test_a_code_that_aimet_would_not_clamp_is_reported(client, tmp_path):
+    source, files = layer("y = MatMul(x, w)", (2, 256), (256, 64)), tmp_path / "out"
+    with pytest.warns(UserWarning, match="AIMET will use the code -8"):
+        options = {"group_size": 2, "quant_min": -7, "encodings": f"{files}.json"}
+        quantd.onnx.quantize_lpbq(client, source, files, **options)
 
 
 def test_a_weight_that_blocks_do_not_divide_is_reported(client, tmp_path):

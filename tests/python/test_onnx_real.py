@@ -1,12 +1,14 @@
 """A trained ResNet-18 and a trained BERT, through ONNX Runtime and against its own quantizer."""
 
-import json
+import os
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_models
 import pytest
-from onnx_models import check_pairs, entries, initializers, rebuild, sqnr, values_of
+from onnx_models import assert_is_lpbq, check_pairs, default_session, initializers, sqnr, values_of
 
 import quantd.onnx
 
@@ -21,7 +23,7 @@ def real(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def calibrated(client, real):
     session = client.session()
-    quantd.onnx.calibrate(session, real.path, real.calibration)
+    quantd.onnx.calibrate(session, real.path, real.calibration, gram=True)
     return session
 
 
@@ -83,14 +85,42 @@ def test_fp8_pairs_equal_the_emulation(real, calibrated, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:left in float")
-def test_lpbq_weights_are_rebuilt_from_the_json(client, real, tmp_path):
-    output, encodings = tmp_path / "out.onnx", tmp_path / "out.json"
-    quantd.onnx.quantize_lpbq(client, real.path, output, encodings=encodings)
-    onnx.checker.check_model(output, full_check=True)
-    found, floats = entries(json.loads(encodings.read_text())), initializers(onnx.load(real.path))
-    assert len(found) == (20 if "resnet" in real.path.name else 36)
-    theirs = values_of(output, [f"{name}_dequantized" for name in found], one_sample(real))
-    for name, entry in found.items():
-        ours = onnx_models.lpbq_weight(client, floats[name], entry["axis"], 32)
-        assert np.array_equal(theirs[f"{name}_dequantized"], ours), name
-        assert np.array_equal(rebuild(floats[name], entry, entry["axis"]), ours), name
+def test_aimet_rebuilds_the_lpbq_weights_from_the_float_ones(client, real, tmp_path):
+    output, source = tmp_path / "out", onnx.load(real.path)
+    report = quantd.onnx.quantize_lpbq(
+        client, real.path, output, encodings=tmp_path / "a.encodings"
+    )
+    onnx.checker.check_model(onnx.load(output), full_check=True)
+    assert len(report.layers) == (20 if "resnet" in real.path.name else 36)
+    onnx.save(onnx.version_converter.convert_version(source, 17), tmp_path / "a.onnx")
+    program = Path(__file__).with_name("in_aimet.py")
+    subprocess.run([os.environ["AIMET_PYTHON"], program, tmp_path], check=True)
+    theirs, floats = np.load(tmp_path / "a.npz"), initializers(source)
+    ours = values_of(output, [f"{name}_dequantized" for name in report.layers], one_sample(real))
+    for name in report.layers:
+        assert np.array_equal(theirs[name], ours[f"{name}_dequantized"]), name
+        assert_is_lpbq(client, theirs[name], floats[name], int("resnet" in real.path.name), 32)
+
+
+bert_alone = pytest.mark.parametrize("real", ["minilm"], indirect=True)
+
+
+@bert_alone
+@pytest.mark.parametrize("target", ["tensorrt", "onnx"])
+def test_smoothing_takes_the_bert_to_20_db(real, calibrated, expected, tmp_path, target):
+    quantd.onnx.quantize(calibrated, real.path, tmp_path / "out", target=target, smooth=True)
+    assert sqnr(expected, real.outputs(tmp_path / "out", default_session)) >= 20
+
+
+@bert_alone
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_four_bits_lose_less_than_the_runtimes_own(
+    client, real, calibrated, expected, tmp_path, zero_points
+):
+    output = tmp_path / "out.onnx"
+    real.quantize_nbits(output, "default", symmetric=not zero_points)
+    figures = [sqnr(expected, real.outputs(output, default_session))]
+    for service in (client, calibrated):
+        quantd.onnx.quantize_nbits(service, real.path, output, zero_points=zero_points)
+        figures.append(sqnr(expected, real.outputs(output, default_session)))
+    assert figures[0] < figures[1] < figures[2]

@@ -149,11 +149,14 @@ absl::StatusOr<std::unique_ptr<ModelSink>> NewFloatFolderSink(
 absl::StatusOr<std::unique_ptr<ModelSink>> NewGgufSink(const std::string& path);
 
 struct NnueOptions {
-  // The Stockfish release, from "15.1" to "17.1". Default: that of the net which
-  // the model was dequantized from, else the newest.
+  // The Stockfish release, from "15.1" to "18", or "SFNNv16". Default: that of the net which the
+  // model was dequantized from, else the newest whose big net has the model's features.
   std::optional<std::string> engine = {};
   // Default: likewise that net's, else one that names quantd.
   std::optional<std::string> description = {};
+  // A safetensors file with `inputs` [positions, L1] and `stacks` [positions], which the dense
+  // layers were given. They are then rounded with their errors compensated.
+  std::optional<std::string> sample = {};
 };
 
 // Writes a Stockfish net, which appears, whole, only on Commit.

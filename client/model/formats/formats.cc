@@ -75,10 +75,14 @@ absl::StatusOr<Format> ChooseFormat(const std::string& output, const std::string
 }
 
 Format::Sink NewSink(const std::string& output, const Format& format, const SinkOptions& options) {
-  if (format.method != v1::Method::kNnue && (options.nnue.engine || options.nnue.description)) {
-    return Invalid("an engine and a description are for nets, but the format is %s; leave them out",
-                   format.name);
+  if (format.method != v1::Method::kNnue &&
+      (options.nnue.engine || options.nnue.description || options.nnue.sample)) {
+    return Invalid(
+        "an engine, a description and a sample are for nets, but the format is %s; leave them out",
+        format.name);
   }
+  if (output.empty() && options.nnue.sample)
+    return Invalid("a sample is used as a net is written; name a .nnue file as the output");
   if (!output.empty()) return format.new_sink(output, options);
   return format.new_preview != nullptr ? format.new_preview(options)
                                        : std::make_unique<MemorySink>();

@@ -167,8 +167,8 @@ class Planner {
 }  // namespace
 
 absl::StatusOr<v1::PackedPlan> PlanModel(const TensorService& service, const RunSession* session,
-                                        const Job& job, const Selection& selection,
-                                        const QuantizeOptions& options) {
+                                         const Job& job, const Selection& selection,
+                                         const QuantizeOptions& options) {
   ASSIGN_OR_RETURN(const Layers layers, LayersOf(job.model));
   ASSIGN_OR_RETURN(const Calls calls, Calls::Of(selection, layers, job.units));
   ASSIGN_OR_RETURN(IdleLayers idle, IdleLayers::Find(session, selection));

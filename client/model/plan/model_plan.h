@@ -10,8 +10,8 @@ namespace quantd::client {
 // `job` is prepared, and `selection` is its own or one to try. `session` is null to run without
 // one. An error lists the faults of all units.
 absl::StatusOr<v1::PackedPlan> PlanModel(const TensorService& service, const RunSession* session,
-                                        const Job& job, const Selection& selection,
-                                        const QuantizeOptions& options);
+                                         const Job& job, const Selection& selection,
+                                         const QuantizeOptions& options);
 
 // One of the serialized messages in a plan or a checkpoint.
 template <class Message>

@@ -41,7 +41,8 @@ absl::StatusOr<v1::Report> FitToBits(const TensorService& service, const RunSess
                                   .call = options.call,
                                   .concurrency = options.concurrency};
   const auto trial = [&](Selection selection, bool observed, TakeFigures take) {
-    return TrySelection(service, observed ? session : nullptr, job, std::move(selection), of_trials, take);
+    return TrySelection(service, observed ? session : nullptr, job, std::move(selection), of_trials,
+                        take);
   };
   v1::Checkpoint choice;
   if (work != nullptr && !work->earlier().empty()) choice = work->earlier().front();

@@ -66,7 +66,8 @@ Inventory Rewrite::Settle(const PartialTiles& tiles) {
   latest_.clear();
   headers_ = {};
   for (Version& version : versions_) {
-    if (version.original != nullptr) version.original = &readers_.emplace_back(TensorSource{.read = version.original->read});
+    if (version.original != nullptr)
+      version.original = &readers_.emplace_back(TensorSource{.read = version.original->read});
   }
   return result;
 }

@@ -9,6 +9,7 @@
 #include "client/model/formats/formats.h"
 #include "client/model/formats/gguf/imatrix.h"
 #include "client/model/formats/gguf/mixes.h"
+#include "client/model/formats/nnue/architecture.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "proto/units.h"
@@ -93,6 +94,7 @@ absl::StatusOr<Job> Prepare(Job job, ModelSink& output, const QuantizeOptions& o
   ASSIGN_OR_RETURN(Layers layers, LayersOf(model));
   ASSIGN_OR_RETURN(const Selection matched, Match(job.recipe, layers, options.ignore));
   job.selection = matched;
+  formats::nnue::ApplyScales(model, job.selection);
   job.selection.any_group_size = options.target_bits.has_value();
   ASSIGN_OR_RETURN(auto warnings, formats::gguf::ApplyMixes(model, job.selection));
   job.warnings.insert(job.warnings.end(), warnings.begin(), warnings.end());

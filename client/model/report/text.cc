@@ -159,12 +159,20 @@ std::string Body(const v1::Report& report) {
   for (const v1::LayerReport& layer : report.layers()) backends.insert(layer.backend());
   if (!backends.empty())
     absl::StrAppend(&text, "Backend: ", Printable(absl::StrJoin(backends, "; ")), "\n");
+  if (report.has_output_sqnr_db())
+    absl::StrAppendFormat(&text, "SQNR of the model's output: %.1f dB\n", report.output_sqnr_db());
   if (report.has_nnue()) {
     const v1::NnueNet& net = report.nnue();
     absl::StrAppendFormat(&text,
                           "For Stockfish %s, L1 %d. Accumulators stay within %d to %d, of +-%d\n",
                           Printable(net.engine()), net.l1(), net.accumulator_min(),
                           net.accumulator_max(), net.accumulator_limit());
+    if (const v1::NnueNet::Evaluation& loss = net.evaluation(); net.has_evaluation()) {
+      absl::StrAppendFormat(&text,
+                            "The dense layers move the evaluation by %.2f centipawns, against %.2f "
+                            "if rounded to nearest (mean of %d held-out positions)\n",
+                            loss.error(), loss.nearest_error(), loss.held_out());
+    }
   }
   for (const v1::LayerReport& layer : report.layers()) {
     if (const v1::NnueClipping& clipping = layer.nnue(); clipping.clipped() > 0) {

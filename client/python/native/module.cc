@@ -16,6 +16,7 @@
 #include "client/model/formats/compressed_tensors/assets.h"
 #include "client/model/formats/compressed_tensors/quantized_source.h"
 #include "client/model/formats/formats.h"
+#include "client/model/formats/nnue/trainer.h"
 #include "client/model/plan/calls.h"
 #include "client/model/plan/model_runs.h"
 #include "client/model/plan/resume.h"
@@ -308,6 +309,16 @@ void BindModels(nb::module_& module) {
               const nb::typed<nb::callable, TensorIn()>& load) {
              self.model.tensors[name] = {TypeNamed(dtype), shape, nullptr};
              self.loaders[name] = load;
+           })
+      .def("nnue_bounds",
+           [](const PyModel& self) {
+             std::vector<std::tuple<std::string, std::string, std::string, int64_t, double, double>>
+                 all;
+             for (const formats::TrainerBound& bound : Unwrap(formats::TrainerBounds(self.model))) {
+               all.emplace_back(bound.tensor, JsonOf(bound.method, /*defaults=*/false),
+                                bound.factorizer, bound.rows, bound.min, bound.max);
+             }
+             return all;
            })
       .def("matched_layers",
            [](const PyModel& self, const std::string& options) {

@@ -31,6 +31,7 @@ std::unique_ptr<ModelSink> SinkOf(const v1::RunOptions& given) {
                        .tied_layers = {given.tied_layers().begin(), given.tied_layers().end()},
                        .architecture = given.architecture()}};
   if (given.has_engine()) options.nnue.engine = given.engine();
+  if (given.has_sample()) options.nnue.sample = given.sample();
   if (given.has_description()) options.nnue.description = given.description();
   return Unwrap(
       NewSink(given.output(), Unwrap(ChooseFormat(given.output(), given.format())), options));

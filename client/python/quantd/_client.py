@@ -273,12 +273,15 @@ class Client:
         (dtype, shape, data), figures = self._native.clip_weights(layer, json.dumps(nnue), raw)
         return Tensor(dtype, tuple(shape), data), json.loads(figures)
 
-    def clip_nnue(self, model: Any, **constants: float) -> dict[str, dict[str, Any]]:
-        """Clips, in place, the dense weights of the Stockfish trainer's module or state dict.
+    def clip_nnue(
+        self, model: Any, *, features: bool = True, **constants: float
+    ) -> dict[str, dict[str, Any]]:
+        """Clips, in place, the Stockfish trainer's module or state dict to what its net can hold.
 
-        `constants` are options of the method nnue. Returns each weight's figures.
+        Without `features`, threats and pawn pairs are left alone. `constants` are options of the
+        method nnue, in place of the architecture's. Returns each weight's figures.
         """
-        return clip_in_place(self.clip_weights, model, constants)
+        return clip_in_place(self.clip_weights, model, features, constants)
 
     def info(self) -> dict[str, Any]:
         return dict(json.loads(self._native.info()))

@@ -26,10 +26,19 @@ class Scales:
     bits: int = 4  # Of the codes.
 
 
+def aimet_codes(weight: npt.NDArray[Any], scales: npt.NDArray[np.float32]) -> npt.NDArray[np.int8]:
+    """Its 4-bit codes: it adds the offset in F32, and then rounds ties upwards."""
+    shifted = np.clip(weight.astype(np.float32, copy=False) / scales + np.float32(8), 0, 15)
+    whole = np.floor(shifted)
+    codes: npt.NDArray[np.int8] = (whole + (shifted - whole >= 0.5) - 8).astype(np.int8)
+    return codes
+
+
 def _entry_1(scales: Scales) -> dict[str, Any]:
     channels = scales.channel_scales.size
-    # Channel by channel, even for a weight that is stored [in, out].
-    multipliers = np.moveaxis(scales.multipliers, scales.block_axis, 1)
+    multipliers = scales.multipliers
+    if multipliers.ndim == 2:  # Channel by channel, even if it is stored [in, out].
+        multipliers = np.moveaxis(multipliers, scales.block_axis, 1)
     # The largest multiplier is 2^scale_bits, and codes times multipliers have this many bits.
     width = scales.bits + (int(scales.multipliers.max()) - 1).bit_length()
     return {

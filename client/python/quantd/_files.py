@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -37,3 +38,10 @@ def staged(output: PathLike) -> Iterator[BinaryIO]:
         temporary.replace(output)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_beside(output: PathLike) -> Iterator[Path]:
+    """A folder from which files can be renamed to the output's."""
+    with tempfile.TemporaryDirectory(".partial", ".quantd-", Path(output).parent) as folder:
+        yield Path(folder)

@@ -2,47 +2,67 @@
 
 from __future__ import annotations
 
-import re
+import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from quantd._errors import InvalidInputError
+from quantd._pickles import without_training_state
+from quantd._service import native_model
 from quantd._tensors import Tensor
 
-_DENSE_WEIGHT = re.compile(r"(.*layer_stacks\.)(l1|l2|output)(\.linear)?\.weight")
+
+def _feature_figures(name: str, rows: Any, low: float, high: float) -> dict[str, Any]:
+    least, most = float(rows.min()), float(rows.max())
+    if not math.isfinite(least + most):
+        raise InvalidInputError(f'"{name}" holds NaN or infinity; go back to an earlier checkpoint')
+    clipped = int((rows < low).sum()) + int((rows > high).sum())
+    return {
+        "clipped": clipped,
+        "total_elements": math.prod(rows.shape),
+        "clipped_max": max(low - least, most - high) if clipped else 0.0,
+        "max_weight": high,
+    }
 
 
 def clip_in_place(
     clip_weights: Callable[..., tuple[Tensor, dict[str, Any]]],
     model: Any,
+    features: bool,
     constants: Mapping[str, float],
 ) -> dict[str, dict[str, Any]]:
     """`clip_weights` is a client's. Returns each weight's figures."""
     # A state dict shares its parameters' memory, and is outside autograd.
-    tensors = model if isinstance(model, Mapping) else model.state_dict()
-    if any("input.features." in name for name in tensors):
-        raise InvalidInputError(
-            "input.features.N.weight shows a newer trainer, whose bounds are different; "
-            "use its own clipping"
-        )
-    clipped = {}
-    for name, weight in tensors.items():
-        if match := _DENSE_WEIGHT.fullmatch(name):
-            stacks, layer, newer = match.groups()
-            factorizer = "l1.factorized_linear.weight" if newer else "l1_fact.weight"
-            shared = tensors.get(stacks + factorizer) if layer == "l1" else None
-            options = {**constants, "role": "output" if layer == "output" else "hidden"}
-            layer = name.removesuffix(".weight")
-            clipped[name] = clip_weights(weight, options, virtual_weight=shared, layer=layer)
-    if not clipped:
+    tensors = without_training_state(model if isinstance(model, Mapping) else model.state_dict())
+    figures, dense, feature_rows = {}, {}, []
+    for name, method, factorizer, count, low, high in native_model(tensors).nnue_bounds():
+        if not count:
+            options = json.loads(method)
+            if constants:
+                options = {"role": options["role"], **constants}
+            shared, layer = tensors.get(factorizer), name.removesuffix(".weight")
+            dense[name], figures[name] = clip_weights(
+                tensors[name], options, virtual_weight=shared, layer=layer
+            )
+        elif features:  # Hundreds of megabytes, so they are clipped where they are.
+            rows = tensors[name][:count]
+            figures[name] = _feature_figures(name, rows, low, high)
+            feature_rows.append((rows, low, high))
+    if not dense:
         raise InvalidInputError(
             "the model has no weights such as layer_stacks.l1.linear.weight; give the trainer's "
             "model, or use clip_weights on each layer"
         )
     # Only now, so that a bad layer leaves every layer as it was.
-    for name, (values, _) in clipped.items():
+    for name, values in dense.items():
         if hasattr(tensors[name], "copy_"):
             tensors[name].detach().copy_(values.torch())
         else:
             tensors[name][...] = values.numpy()
-    return {name: figures for name, (_, figures) in clipped.items()}
+    for rows, low, high in feature_rows:
+        if hasattr(rows, "clamp_"):
+            rows.detach().clamp_(low, high)
+        else:
+            rows.clip(low, high, out=rows)
+    return figures

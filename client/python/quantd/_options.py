@@ -35,6 +35,7 @@ _CONVERTED: dict[str, Callable[[Any], Any]] = {
     "output": os.fspath,
     "assets": os.fspath,
     "imatrix": os.fspath,
+    "sample": os.fspath,
     "engine": str,
     "group_size": operator.index,
     "concurrency": operator.index,
@@ -63,6 +64,7 @@ class QuantizeOptions(TypedDict, total=False):
     imatrix: PathLike | None
     engine: str | None
     description: str | None
+    sample: PathLike | None
     min_sqnr: float | None
     target_bits: float | None
     dry_run: bool
@@ -88,6 +90,7 @@ class Options:
     imatrix: PathLike | None = None  # An importance matrix of llama.cpp, to weigh errors by.
     engine: str | None = None  # For a net: the Stockfish release, such as "15.1".
     description: str | None = None  # For a net's header.
+    sample: PathLike | None = None  # For a net: inputs of its dense layers, to round them by.
     min_sqnr: float | None = None  # In dB. If a layer is below it, nothing is written.
     target_bits: float | None = None  # Choose each unit's format, for this many bits a weight.
     dry_run: bool = False

@@ -8,9 +8,20 @@ from typing import Any
 
 from quantd._errors import InvalidInputError, NotFoundError, StateError
 
+_TRAINING_STATE = ("optimizer_state_dict", "scheduler_state_dict")
+
 
 def is_pickle(path: str) -> bool:
     return path.lower().endswith((".ckpt", ".pt", ".pth")) and not os.path.isdir(path)
+
+
+def without_training_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Trainers nest the state of an optimizer or a scheduler among a model's weights."""
+    return {
+        name: value
+        for name, value in state.items()
+        if not (str(name).endswith(_TRAINING_STATE) and isinstance(value, Mapping))
+    }
 
 
 def load_pickle(path: str) -> dict[str, Any]:
@@ -29,9 +40,10 @@ def load_pickle(path: str) -> dict[str, Any]:
             f"({type(error).__name__}); if you trust it, load it yourself and pass its state dict"
         ) from error
     state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else None
-    if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):
+    state = without_training_state(state) if isinstance(state, Mapping) else {}
+    if not state or not all(map(torch.is_tensor, state.values())):
         raise InvalidInputError(
             f'"{path}" is neither a state dict nor has one under "state_dict"; load it yourself, '
             "and pass its tensors"
         )
-    return dict(state)
+    return state

@@ -13,7 +13,7 @@ from quantd import _native
 from quantd._errors import InvalidInputError, QuantdError, warn
 from quantd._files import PathLike
 from quantd._options import Options, unit_list
-from quantd._pickles import is_pickle, load_pickle
+from quantd._pickles import is_pickle, load_pickle, without_training_state
 from quantd._progress import Progress, progress_bar
 from quantd._report import Artifact, Report
 from quantd._scheme import has_static_scale
@@ -41,7 +41,7 @@ def native_model(source: Any, files: Sequence[str] = ()) -> _native.Model:
             f"the model is a {type(source).__name__}; give a path, a dict of tensors or a module"
         )
     wait_for_side_streams()
-    for name, value in source.items():
+    for name, value in without_training_state(source).items():
         lazy = value if isinstance(value, LazyTensor) else _deferred(name, value)
 
         def load(name: str = name, lazy: LazyTensor = lazy) -> tuple[str, Sequence[int], Any]:

@@ -1,9 +1,6 @@
 #include "client/model/formats/nnue/net.h"
 
 #include <algorithm>
-#include <array>
-#include <bit>
-#include <numeric>
 
 #include "kernels/base/status.h"
 #include "kernels/codecs/elements.h"
@@ -14,42 +11,15 @@ namespace {
 
 using kernels::ElementBytes;
 
-constexpr uint32_t kVersion = 0x7AF32F20;
 constexpr uint32_t kOlderVersion = 0x7AF32F16;
-constexpr uint32_t kNewerVersion = 0x6A448AFA;
-constexpr uint32_t kFeatureHash = 0x7F234CB8;
-constexpr uint32_t kThreatFeatureHash = 0x8F234CB8;
 constexpr uint32_t kWidthBits = 0xFFFFF;  // Of a transformer's hash, at most.
 constexpr absl::string_view kLebMarker = "COMPRESSED_LEB128";
-constexpr size_t kTransformerParts = 3;
-constexpr const char* kSupported = "quantd has the HalfKAv2_hm nets of Stockfish 15.1 to 17.1";
+constexpr const char* kSupported = "quantd has the nets of Stockfish 15.1 to 18, and SFNNv16";
 
-struct Dense {
-  const char* layer;
-  int64_t outputs;
-  int64_t inputs;  // 0 for L1.
-  double weight_scale;
-  double bias_scale;
-};
-constexpr Dense kDense[] = {{"layer_stacks.l1", 16, 0, 64, 8128},
-                            {"layer_stacks.l2", 32, 30, 64, 8128},
-                            {"layer_stacks.output", 1, 32, 9600.0 / 127, 9600}};
+// The parts that are stored as one.
+using Array = std::vector<Part>;
 
-uint32_t TransformerHash(int64_t l1) { return kFeatureHash ^ static_cast<uint32_t>(2 * l1); }
-
-uint32_t StackHash(int64_t l1) {
-  uint32_t hash = 0xEC42E90D ^ static_cast<uint32_t>(2 * l1);
-  for (const Dense& dense : kDense) {
-    hash = (0xCC03DAE4 + static_cast<uint32_t>(dense.outputs)) ^ std::rotr(hash, 1);
-    if (&dense != std::end(kDense) - 1) hash += 0x538D24C7;  // Its activation.
-  }
-  return hash;
-}
-
-int32_t ValueAt(const Tensor& tensor, int64_t index) {
-  const uint32_t bits = kernels::LoadBits(tensor.data.data(), tensor.dtype, index);
-  return tensor.dtype == DType::kI16 ? static_cast<int16_t>(bits) : static_cast<int32_t>(bits);
-}
+bool CanBeCompressed(const Array& array) { return array[0].dtype != DType::kI8; }
 
 // Calls `row(offset, bytes, padding)` for each run of a dense part that one stack stores.
 template <class Row>
@@ -63,19 +33,22 @@ void ForEachRow(const Part& part, int64_t stack, const Row& row) {
 class NetWriter {
  public:
   std::vector<std::byte> Write(const Net& net) && {
-    Word(kVersion);
-    Word(TransformerHash(net.l1) ^ StackHash(net.l1));
+    const Architecture& architecture = *net.architecture;
+    Word(architecture.version);
+    Word(architecture.TransformerHash(net.l1) ^ architecture.StackHash(net.l1));
     Word(net.description.size());
     Append(wire::AsBytes(net.description));
-    Word(TransformerHash(net.l1));
-    const std::vector<Part> parts = Parts(net.l1);
-    for (const Part& part : std::span(parts).first(kTransformerParts)) {
-      const Tensor& tensor = net.tensors.at(part.name());
-      net.compressed ? Compressed(tensor) : Append(tensor.data);
+    Word(architecture.TransformerHash(net.l1));
+    for (const Array& array : TransformerArrays(architecture, net.l1)) {
+      if (net.compressed && CanBeCompressed(array)) {
+        Compressed(array, net);
+      } else {
+        for (const Part& part : array) Append(net.tensors.at(part.name()).data);
+      }
     }
     for (int64_t stack = 0; stack < kStacks; ++stack) {
-      Word(StackHash(net.l1));
-      for (const Part& part : std::span(parts).subspan(kTransformerParts)) {
+      Word(architecture.StackHash(net.l1));
+      for (const Part& part : DenseParts(architecture, net.l1)) {
         ForEachRow(part, stack, [&](int64_t offset, int64_t bytes, int64_t padding) {
           Append(Bytes(net.tensors.at(part.name()).data).subspan(offset, bytes));
           file_.resize(file_.size() + padding);
@@ -89,15 +62,18 @@ class NetWriter {
   void Append(Bytes bytes) { file_.insert(file_.end(), bytes.begin(), bytes.end()); }
   void Word(uint32_t word) { Append(std::as_bytes(std::span(&word, 1))); }
 
-  void Compressed(const Tensor& tensor) {
+  void Compressed(const Array& array, const Net& net) {
     Append(wire::AsBytes(kLebMarker));
     Word(0);
     const size_t start = file_.size();
-    for (int64_t i = 0, count = ElementCount(tensor.shape); i < count; ++i) {
-      int32_t value = ValueAt(tensor, i);
-      for (; value < -64 || value > 63; value >>= 7)
-        file_.push_back(static_cast<std::byte>(value | 0x80));
-      file_.push_back(static_cast<std::byte>(value & 0x7F));
+    for (const Part& part : array) {
+      const Tensor& tensor = net.tensors.at(part.name());
+      for (int64_t i = 0, count = ElementCount(tensor.shape); i < count; ++i) {
+        int32_t value = ValueAt(tensor, i);
+        for (; value < -64 || value > 63; value >>= 7)
+          file_.push_back(static_cast<std::byte>(value | 0x80));
+        file_.push_back(static_cast<std::byte>(value & 0x7F));
+      }
     }
     kernels::StoreBits(file_.size() - start, &file_[start - 4], DType::kI32, 0);
   }
@@ -111,16 +87,17 @@ class NetReader {
 
   absl::StatusOr<Net> Read() {
     ASSIGN_OR_RETURN(Net net, Header());
-    const std::vector<Part> parts = Parts(net.l1);
     net.compressed = IsCompressed();
-    for (const Part& part : std::span(parts).first(kTransformerParts)) {
-      ASSIGN_OR_RETURN(net.tensors[part.name()], IsCompressed() ? Compressed(part) : Plain(part));
+    for (const Array& array : TransformerArrays(*net.architecture, net.l1)) {
+      if (!CanBeCompressed(array) && net.compressed) RETURN_IF_ERROR(CheckRows(array[0]));
+      RETURN_IF_ERROR(CanBeCompressed(array) && IsCompressed() ? Compressed(array, net)
+                                                               : Plain(array, net));
     }
     for (int64_t stack = 0; stack < kStacks; ++stack) {
       ASSIGN_OR_RETURN(const uint32_t hash, Word());
-      if (hash != StackHash(net.l1))
+      if (hash != net.architecture->StackHash(net.l1))
         return Damaged(absl::StrFormat("stack %d is misplaced", stack));
-      for (const Part& part : std::span(parts).subspan(kTransformerParts)) {
+      for (const Part& part : DenseParts(*net.architecture, net.l1)) {
         RETURN_IF_ERROR(Rows(part, stack, net.tensors[part.name()]));
       }
     }
@@ -146,60 +123,79 @@ class NetReader {
 
   absl::StatusOr<Net> Header() {
     ASSIGN_OR_RETURN(const uint32_t version, Word());
-    if (version != kVersion) {
-      return Invalid("it is a net of %s (version %08X); %s",
-                     version == kNewerVersion ? "a Stockfish after 18, with threat features"
-                                              : "an older Stockfish",
-                     version, kSupported);
-    }
+    if (version == kOlderVersion)
+      return Invalid("it is a net of an older Stockfish (version %08X); %s", version, kSupported);
     ASSIGN_OR_RETURN(const uint32_t network, Word());
     ASSIGN_OR_RETURN(const uint32_t length, Word());
     ASSIGN_OR_RETURN(const Bytes description, Take(length));
     ASSIGN_OR_RETURN(const uint32_t transformer, Word());
-    if ((transformer ^ kThreatFeatureHash) <= kWidthBits) {
-      return Invalid("it is a net with threat features, as Stockfish 18 has; %s", kSupported);
+    for (const Architecture& each : Architectures()) {
+      const int64_t l1 = ((transformer ^ each.feature_hash) & kWidthBits) / 2;
+      if (version == each.version && l1 > 0 && transformer == each.TransformerHash(l1) &&
+          network == (transformer ^ each.StackHash(l1))) {
+        return Net{&each, l1, std::string(wire::AsText(description))};
+      }
     }
-    const int64_t l1 = ((transformer ^ kFeatureHash) & kWidthBits) / 2;
-    if (l1 == 0 || transformer != TransformerHash(l1) || network != (transformer ^ StackHash(l1))) {
-      return Invalid("it is a net of another architecture (hashes %08X and %08X); %s", network,
-                     transformer, kSupported);
-    }
-    return Net{l1, std::string(wire::AsText(description))};
+    return Invalid("it is a net of another architecture (version %08X, hashes %08X and %08X); %s",
+                   version, network, transformer, kSupported);
   }
 
   bool IsCompressed() const {
     return wire::AsText(rest_).substr(0, kLebMarker.size()) == kLebMarker;
   }
 
-  absl::StatusOr<Tensor> Plain(const Part& part) {
-    ASSIGN_OR_RETURN(const Bytes data, Take(ElementCount(part.shape) * ElementBytes(part.dtype)));
-    return Tensor{part.dtype, part.shape, {data.begin(), data.end()}};
+  // The hashes do not cover the number of features, but the next array shows where these end.
+  absl::Status CheckRows(const Part& part) const {
+    const size_t size = wire::AsText(rest_).find(kLebMarker);
+    const size_t l1 = part.shape[1];
+    if (size == absl::string_view::npos || size % l1 != 0 ||
+        std::cmp_equal(size / l1, part.shape[0]))
+      return absl::OkStatus();
+    return Invalid("its %s has %d rows and not %d, as in a development net between releases; %s",
+                   part.name(), size / l1, part.shape[0], kSupported);
   }
 
-  absl::StatusOr<Tensor> Compressed(const Part& part) {
+  absl::Status Plain(const Array& array, Net& net) {
+    for (const Part& part : array) {
+      ASSIGN_OR_RETURN(const Bytes data, Take(ElementCount(part.shape) * ElementBytes(part.dtype)));
+      net.tensors[part.name()] = {part.dtype, part.shape, {data.begin(), data.end()}};
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Compressed(const Array& array, Net& net) {
     rest_ = rest_.subspan(kLebMarker.size());
     ASSIGN_OR_RETURN(const uint32_t length, Word());
-    ASSIGN_OR_RETURN(const Bytes data, Take(length));
-    const auto damaged = [&] { return Damaged(part.name() + " is not valid LEB128"); };
+    ASSIGN_OR_RETURN(Bytes data, Take(length));
+    for (const Part& part : array) {
+      if (!Decode(part, data, net.tensors[part.name()]) ||
+          (&part == &array.back() && !data.empty()))
+        return Damaged(part.name() + " is not valid LEB128");
+    }
+    return absl::OkStatus();
+  }
+
+  // Takes the part's values off the front of `data`.
+  static bool Decode(const Part& part, Bytes& data, Tensor& tensor) {
     const int64_t count = ElementCount(part.shape);
-    if (count > length) return damaged();
-    Tensor tensor{part.dtype, part.shape, std::vector<std::byte>(count * ElementBytes(part.dtype))};
+    if (count > std::ssize(data)) return false;
+    tensor = {part.dtype, part.shape, std::vector<std::byte>(count * ElementBytes(part.dtype))};
     size_t next = 0;
     for (int64_t i = 0; i < count; ++i) {
       int64_t value = 0;
       int64_t byte = 0x80;
       int shift = 0;
       for (; (byte & 0x80) != 0; shift += 7) {
-        if (next == data.size() || shift > 28) return damaged();
+        if (next == data.size() || shift > 28) return false;
         byte = std::to_integer<int64_t>(data[next++]);
         value |= (byte & 0x7F) << shift;
       }
       value -= (byte & 0x40) << (shift - 6);
       kernels::StoreBits(static_cast<uint32_t>(value), tensor.data.data(), part.dtype, i);
-      if (ValueAt(tensor, i) != value) return damaged();
+      if (ValueAt(tensor, i) != value) return false;
     }
-    if (next != data.size()) return damaged();
-    return tensor;
+    data = data.subspan(next);
+    return true;
   }
 
   // The padding is left behind: the engine multiplies it by zeros.
@@ -218,75 +214,23 @@ class NetReader {
   Bytes rest_;
 };
 
-// The most that the features of a bucket add to each column, with `sign` -1 for the least.
-std::vector<int64_t> Reach(const Tensor& weights, int64_t bucket, int sign) {
-  constexpr int kOtherPieces = 31;
-  const int64_t l1 = weights.shape[1];
-  // What the best piece on each square adds. An empty square adds 0.
-  std::vector<std::array<int32_t, kSquares>> gains(l1);
-  std::vector<int64_t> reach(l1);
-  for (int64_t feature = 0; feature < kBucketFeatures; ++feature) {
-    const int64_t square = feature % kSquares;
-    const bool king = square == KingSquare(bucket);
-    if (king && feature / kSquares != kKingPlane) continue;
-    for (int64_t column = 0; column < l1; ++column) {
-      const int32_t gain =
-          sign * ValueAt(weights, (bucket * kBucketFeatures + feature) * l1 + column);
-      if (king) {
-        reach[column] = gain;
-      } else {
-        gains[column][square] = std::max(gains[column][square], gain);
-      }
-    }
-  }
-  for (int64_t column = 0; column < l1; ++column) {
-    const auto best = std::span(gains[column]).first(kOtherPieces);
-    std::ranges::nth_element(gains[column], gains[column].begin() + kOtherPieces, std::greater());
-    reach[column] = sign * std::accumulate(best.begin(), best.end(), reach[column]);
-  }
-  return reach;
-}
-
 }  // namespace
 
-std::vector<Part> Parts(int64_t l1) {
-  std::vector<Part> parts = {{"input", "bias", DType::kI16, {l1}, 127},
-                             {"input", "weight", DType::kI16, {kFeatures, l1}, 127},
-                             {"input", "psqt_weight", DType::kI32, {kFeatures, kStacks}, 9600}};
-  for (const Dense& dense : kDense) {
-    const int64_t rows = kStacks * dense.outputs;
-    const Shape matrix = {rows, dense.inputs > 0 ? dense.inputs : l1};
-    parts.push_back(
-        {dense.layer, "bias", DType::kI32, {rows}, static_cast<float>(dense.bias_scale)});
-    parts.push_back(
-        {dense.layer, "weight", DType::kI8, matrix, static_cast<float>(dense.weight_scale)});
-  }
-  return parts;
+int32_t ValueAt(const Tensor& tensor, int64_t index) {
+  const uint32_t bits = kernels::LoadBits(tensor.data.data(), tensor.dtype, index);
+  if (tensor.dtype == DType::kI8) return static_cast<int8_t>(bits);
+  return tensor.dtype == DType::kI16 ? static_cast<int16_t>(bits) : static_cast<int32_t>(bits);
 }
 
 bool IsNet(Bytes start) {
   if (start.size() < 4) return false;
   const uint32_t version = kernels::LoadBits(start.data(), DType::kI32, 0);
-  return version == kVersion || version == kOlderVersion || version == kNewerVersion;
+  return version == kOlderVersion ||
+         std::ranges::count(Architectures(), version, &Architecture::version) > 0;
 }
 
 absl::StatusOr<Net> ParseNet(Bytes file) { return NetReader(file).Read(); }
 
 std::vector<std::byte> SerializeNet(const Net& net) { return NetWriter().Write(net); }
-
-Interval AccumulatorRange(const Net& net) {
-  const Tensor& weights = net.tensors.at("input.weight");
-  const Tensor& bias = net.tensors.at("input.bias");
-  Interval range{INT64_MAX, INT64_MIN};
-  for (int64_t bucket = 0; bucket < kKingBuckets; ++bucket) {
-    const std::vector<int64_t> least = Reach(weights, bucket, -1);
-    const std::vector<int64_t> most = Reach(weights, bucket, 1);
-    for (int64_t column = 0; column < net.l1; ++column) {
-      range.min = std::min(range.min, ValueAt(bias, column) + least[column]);
-      range.max = std::max(range.max, ValueAt(bias, column) + most[column]);
-    }
-  }
-  return range;
-}
 
 }  // namespace quantd::formats::nnue

@@ -1,4 +1,4 @@
-"""ONNX models in, ONNX models with QuantizeLinear and DequantizeLinear nodes out.
+"""ONNX models in, quantized ONNX models out.
 
 import quantd.onnx
 
@@ -15,6 +15,7 @@ if find_spec("onnx") is None:
 
 from quantd.onnx._calibrate import calibrate
 from quantd.onnx._lpbq import quantize_lpbq
+from quantd.onnx._nbits import quantize_nbits
 from quantd.onnx._qdq import quantize
 
-__all__ = ["calibrate", "quantize", "quantize_lpbq"]
+__all__ = ["calibrate", "quantize", "quantize_lpbq", "quantize_nbits"]

@@ -4,27 +4,44 @@ from __future__ import annotations
 
 import uuid
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import numpy.typing as npt
 from onnx import TensorProto
 
 from quantd._client import Session
 from quantd._errors import InvalidInputError, QuantdError
-from quantd._tensors import as_tensor
 from quantd.onnx._graph import Graph
-from quantd.onnx._layers import FLOAT_TYPES, Notes, excluded_nodes, find_layers
+from quantd.onnx._layers import (
+    FLOAT_TYPES,
+    Notes,
+    channels_of,
+    excluded_nodes,
+    find_layers,
+    reads_last_axis,
+)
 from quantd.onnx._model import Model, Source, embed
 from quantd.onnx._placement import conv_outputs, layer_inputs, residual_inputs
+from quantd.onnx._runtime import check_batches, feed_of, input_names, run_batch, runtime
+from quantd.onnx._weights import Weights
 
 _NUMPY_TYPES = (*FLOAT_TYPES, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
 
 
-def _tensors_to_observe(graph: Graph, exclude: Sequence[str]) -> list[str]:
+@dataclass(frozen=True)
+class _Wanted:
     """What any target, with any further exclusions, may ask for."""
+
+    tensors: list[str]
+    # The inputs of products by a matrix, with the service's names for the weights that read them.
+    weights: dict[str, list[str]]
+
+
+def _wanted(graph: Graph, exclude: Sequence[str]) -> _Wanted:
     excluded = excluded_nodes(graph, exclude)
     layers = find_layers(graph, excluded, Notes())
     uses = (
@@ -32,7 +49,22 @@ def _tensors_to_observe(graph: Graph, exclude: Sequence[str]) -> list[str]:
         *conv_outputs(graph, layers),
         *residual_inputs(graph, layers, excluded, "both"),
     )
-    return list(dict.fromkeys(use.observed for use in uses))
+    names, weights = Weights(), defaultdict(list)
+    for layer in layers:
+        if layer.weight is not None and reads_last_axis(layer):
+            weights[layer.node.input[0]].append(names.add(layer.weight, per_channel=True).layer)
+    return _Wanted(list(dict.fromkeys(use.observed for use in uses)), dict(weights))
+
+
+def _gram_names(weights: dict[str, list[str]]) -> dict[str, list[list[str]]]:
+    """For each tensor, the weights that share a Gram matrix. One of several inputs has its own."""
+    inputs = Counter(name for readers in weights.values() for name in readers)
+    groups = {}
+    for tensor, readers in weights.items():
+        together = [name for name in readers if inputs[name] == 1]
+        apart = [[name] for name in dict.fromkeys(readers) if inputs[name] > 1]
+        groups[tensor] = [together, *apart] if together else apart
+    return groups
 
 
 class _Runner:
@@ -41,16 +73,11 @@ class _Runner:
     def __init__(
         self, source: Source, exclude: Sequence[str], providers: Sequence[Any], threads: int | None
     ) -> None:
-        try:
-            import onnxruntime
-        except ImportError as error:
-            raise ModuleNotFoundError(
-                "calibrating needs the package onnxruntime; run: pip install onnxruntime",
-                name="onnxruntime",
-            ) from error
+        onnxruntime = runtime("calibrating")
         model = Model(source)
         graph = Graph(model.proto)
-        self._names = _tensors_to_observe(graph, exclude)
+        self.wanted = _wanted(graph, exclude)
+        self._names = self.wanted.tensors
         for name in self._names:
             if name not in graph.outputs:
                 model.proto.graph.output.add(name=name)
@@ -80,34 +107,10 @@ class _Runner:
             raise InvalidInputError(
                 f"ONNX Runtime cannot load the model ({error}); check it, and `providers`"
             ) from error
-        self._inputs = [value.name for value in self._session.get_inputs()]
-
-    def _feed(self, batch: Any, number: int) -> dict[str, npt.NDArray[Any]]:
-        if not isinstance(batch, Mapping):
-            if len(self._inputs) != 1:
-                raise InvalidInputError(
-                    f"batch {number} is a {type(batch).__name__}; give a dict of {self._inputs}"
-                )
-            batch = {self._inputs[0]: batch}
-        if set(batch) != set(self._inputs):
-            raise InvalidInputError(
-                f"batch {number} has {list(batch)}; give the model's inputs, {self._inputs}"
-            )
-        return {
-            name: value
-            if isinstance(value, np.ndarray)
-            else as_tensor(value, f'"{name}" of batch {number}').numpy()
-            for name, value in batch.items()
-        }
 
     def run(self, batch: Any, number: int) -> Iterable[tuple[str, npt.NDArray[Any]]]:
-        feed = self._feed(batch, number)
-        try:
-            return zip(self._names, self._session.run(self._names, feed), strict=True)
-        except Exception as error:
-            raise InvalidInputError(
-                f"ONNX Runtime cannot run batch {number} ({error}); check its types and shapes"
-            ) from error
+        feed = feed_of(batch, number, input_names(self._session))
+        return zip(self._names, run_batch(self._session, self._names, feed, number), strict=True)
 
 
 def calibrate(
@@ -115,6 +118,7 @@ def calibrate(
     model: Source,
     batches: Iterable[Any],
     *,
+    gram: bool = False,
     exclude: Sequence[str] = (),
     writer: str | None = None,
     tolerate_rejections: bool = False,
@@ -124,17 +128,16 @@ def calibrate(
     """Runs the float model on each batch, and adds its activations' histograms to the session.
 
     A batch is a dict of arrays by input name, or the array itself for a model with one input.
-    One calibration serves every target, format and range. Returns the number of batches.
+    One calibration serves every target, format and range. `gram` adds what `quantize_nbits` fits
+    weights to. Returns the number of batches.
     """
     if not isinstance(session, Session):
         raise InvalidInputError(
             f"the session is a {type(session).__name__}; give what client.session() returns"
         )
-    if isinstance(batches, Mapping) or hasattr(batches, "shape"):
-        raise InvalidInputError(
-            f"batches is a {type(batches).__name__}, as one batch would be; put it in a list"
-        )
+    check_batches(batches)
     runner = _Runner(model, exclude, providers, threads)
+    grams = _gram_names(runner.wanted.weights) if gram else {}
     name, count = writer or f"onnx-{uuid.uuid4().hex}", 0
     try:
         with session.writer(name, tolerate_rejections=tolerate_rejections) as opened:
@@ -143,6 +146,10 @@ def calibrate(
                     # As one channel, since shapes may differ between batches.
                     flat = values.reshape(1, values.size)
                     opened.observe(layer, flat, channel_axis=0, histogram=True)
+                    if layer in runner.wanted.weights:
+                        opened.observe(channels_of(layer), values, moments=True)
+                    for first, *aliases in grams.get(layer, []):
+                        opened.observe(first, values, role="gram", aliases=aliases)
                 count += 1
             if not count:
                 raise InvalidInputError("there were no batches; give at least one")

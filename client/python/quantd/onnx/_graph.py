@@ -38,6 +38,16 @@ def reads(node: NodeProto) -> list[str]:
     return [name for name in names if name]
 
 
+def names_in(main: onnx.GraphProto) -> set[str]:
+    """Of tensors and nodes, at any depth."""
+    names: set[str] = set()
+    for graph in (main, *(inner for node in main.node for inner in subgraphs(node))):
+        for entries in (graph.input, graph.initializer, graph.value_info, graph.node):
+            names.update(entry.name for entry in entries)
+        names.update(name for node in graph.node for name in node.output)
+    return names
+
+
 def in_order(nodes: list[NodeProto]) -> list[NodeProto]:
     """Puts each node after those that it reads from. A list that is in order stays as it is."""
     place = {name: i for i, node in enumerate(nodes) for name in node.output}
@@ -59,6 +69,7 @@ class Graph:
         graph = model.graph
         self.nodes = in_order(list(graph.node))
         self.initializers: dict[str, TensorProto] = {t.name: t for t in graph.initializer}
+        self.inputs = {value.name for value in graph.input}
         self.outputs = {output.name for output in graph.output}
         self.producer: dict[str, NodeProto] = {}
         self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
@@ -98,6 +109,20 @@ class Graph:
                 perm = attribute(node, "perm", reversed(range(len(order))))
                 order = tuple(order[axis] for axis in perm)
         return self.initializers[name], order
+
+    def is_private(self, node: NodeProto, index: int) -> bool:
+        """Whether a node's input is seen nowhere else, nor is the initializer behind it."""
+        name = node.input[index]
+        while True:
+            readers = self.consumers[name]
+            is_an_end = name in self.inputs or name in self.outputs
+            if is_an_end or len(readers) != 1 or reads(readers[0]).count(name) != 1:
+                return False
+            if name in self.initializers or name not in self.constants:
+                return True
+            if not is_op(self.producer[name], "Identity", "Transpose"):
+                return False
+            name = self.producer[name].input[0]
 
     def depends_on(self, name: str, earlier: str) -> bool:
         stack, seen = [name], {name}

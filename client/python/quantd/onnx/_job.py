@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
+from quantd import _native
 from quantd._client import Client, Session
-from quantd._errors import InvalidInputError
+from quantd._errors import InvalidInputError, StateError, warn
 from quantd._files import PathLike
 from quantd._progress import Progress
 from quantd._report import Report
 from quantd._tensors import Tensor
+from quantd.onnx._check import Check
 from quantd.onnx._edit import Editor
-from quantd.onnx._graph import Graph
+from quantd.onnx._fewest import fewest_in_float
+from quantd.onnx._graph import Graph, label
 from quantd.onnx._layers import FLOAT_TYPES, Notes, excluded_nodes, find_layers
 from quantd.onnx._model import Model, Source
+from quantd.onnx._opset import raise_opset
 from quantd.onnx._weights import Weights
+
+# Quantizes all but the nodes whose first outputs it is given.
+Edit = Callable[[Editor, frozenset[str]], None]
+
+# In dB, of the model's output.
+_POOR_SQNR = 15
+_GOOD_SQNR = 35
+_NOTABLE_LOSS = 3
 
 
 class RunOptions(TypedDict, total=False):
-    """As for `Client.quantize`."""
+    """The first two are for the model's output. The others are as for `Client.quantize`."""
 
+    batches: Iterable[Any] | None
+    min_output_sqnr: float | None
     min_sqnr: float | None
     writer_wait: float
     allow_partial: bool
@@ -34,59 +50,154 @@ def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
         raise InvalidInputError(f"{option} is {value!r}; use one of {list(choices)}")
 
 
+def _threshold(option: str, value: Any) -> float | None:
+    if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+        raise InvalidInputError(f"{option} is {value!r}; give a finite number of dB, such as 20")
+    return None if value is None else float(value)
+
+
 class Job:
-    """One model on its way from float to its output file: `run`, edit, then `save`."""
+    """One model on its way from float to its output file: `run`, and then `save`."""
 
     def __init__(
-        self, source: Source, output: PathLike, opset: int, exclude: Sequence[str]
-    ) -> None:
-        self.model = Model(source)
-        self.model.check_output(output)
-        self._output = output
-        self._bytes_before = self.model.data_bytes()
-        self.model.raise_opset(opset)
-        self.graph = Graph(self.model.proto)
-        self.notes = Notes()
-        self.excluded = excluded_nodes(self.graph, exclude)
-        self.layers = find_layers(self.graph, self.excluded, self.notes)
-        self.weights = Weights()
-        self.editor = Editor(self.model, self.graph)
-        self._data: dict[str, Any] = {}
-
-    def run(
         self,
-        service: Client | Session,
-        tensors: Mapping[str, Any],
-        rules: list[dict[str, Any]],
+        source: Source,
+        output: PathLike,
+        opset: int,
+        exclude: Sequence[str],
         options: RunOptions,
-    ) -> dict[str, Tensor]:
-        """Has the service quantize the tensors. Rules tell them apart by their rank."""
+    ) -> None:
         for name in options:
             check_choice("an option", name, list(RunOptions.__annotations__))
+        self._options: dict[str, Any] = dict(options)  # Those that are left are the service's.
+        batches = self._options.pop("batches", None)
+        self._min_sqnr, self._min_output_sqnr = (
+            _threshold(name, self._options.pop(name, None))
+            for name in ("min_sqnr", "min_output_sqnr")
+        )
+        if self._min_output_sqnr is not None and batches is None:
+            raise InvalidInputError("min_output_sqnr needs data to measure on; give `batches`")
+        self.model = Model(source)
+        self.model.check_output(output)
+        self._output, self._exclude = output, exclude
+        self._bytes_before = self.model.data_bytes()
+        self._floats = {t.name for t in self.model.proto.graph.initializer}
+        self._check = Check(self.model, output, batches)
+        self._also_excluded: set[str] = set()
+        self.notes = Notes()
+        self.weights = Weights()
+        self.figures: dict[str, dict[str, Any]] = {}  # Each layer's report.
+        self._data: dict[str, Any] = {}
+        self.raise_opset(opset)
+
+    def raise_opset(self, least: int) -> None:
+        raise_opset(self.model, least)
+        self.continue_with(self.model)
+
+    def leave_in_float(self, outputs: set[str]) -> None:
+        self._also_excluded |= outputs
+        self.continue_with(self.model)
+
+    def continue_with(self, model: Model) -> None:
+        """Takes a model that computes the same. Earlier layers and nodes are then out of date."""
+        self.model = model
+        self.graph = Graph(model.proto)
+        self.excluded = excluded_nodes(self.graph, self._exclude) | self._also_excluded
+        self.layers = find_layers(self.graph, self.excluded, self.notes)
+
+    def run(
+        self, service: Client | Session, tensors: Mapping[str, Any], rules: list[dict[str, Any]]
+    ) -> dict[str, Tensor]:
+        """Has the service quantize the tensors."""
+        if not tensors:
+            return {}
         recipe = {"rules": [{"match": "(?s).*", "optional": True, **rule} for rule in rules]}
-        report = service.quantize(tensors, recipe, units=[], **options)
+        report = service.quantize(tensors, recipe, units=[], **self._options)
         assert report.artifact is not None
-        self._data = report.data
+        self.figures |= report.layers
+        self._data = self._data or report.data
         return report.artifact.tensors
 
-    def save(self, external_data: bool) -> Report:
-        """Writes the output. The report's sizes are of what that holds."""
-        quantized = self.weights.initializers()
-        self.editor.finish(self.notes)
-        remaining = [t for t in self.model.proto.graph.initializer if t.name in self.graph.types]
-        for tensor in remaining:
-            if tensor.name in quantized:
-                self.notes.add("also kept in float, for nodes that are not quantized", tensor.name)
-        sizes = self.editor.bytes_by_layer
-        data = self._data
-        for layer in data["layers"]:
-            layer["bytes_after"] = sizes[layer["name"]]
-        data["totals"]["bytes_after"] = sum(sizes.values())
-        data["model_bytes_before"] = self._bytes_before
-        data["model_bytes_after"] = self.model.data_bytes()
-        data["unquantized"] = [t.name for t in remaining if t.data_type in FLOAT_TYPES]
-        data["warnings"] += self.notes.lines()
-        for line in self.notes.lines():  # Before writing, since a warning may be made an error.
-            warnings.warn(line, stacklevel=3)
-        self.model.save(self._output, external_data)
+    def _edited(self, edit: Edit, in_float: frozenset[str]) -> Editor:
+        editor = Editor(self.model, self.graph)
+        edit(editor, in_float)
+        return editor
+
+    def _choose_floats(self, edit: Edit) -> frozenset[str]:
+        def sqnr_with(in_float: frozenset[str]) -> float:
+            sqnr = self._check.sqnr_of(self._edited(edit, in_float).finish(Notes()))
+            if sqnr is None:
+                raise InvalidInputError(
+                    "min_output_sqnr needs an output that is a float tensor of a steady shape; "
+                    "make one, such as the logits, an output of the model"
+                )
+            return sqnr
+
+        if (least := self._min_output_sqnr) is None:
+            return frozenset()
+        changed = self._edited(edit, frozenset()).changed_nodes()
+        return fewest_in_float(changed, sqnr_with, least)
+
+    def _report(self, editor: Editor, model: Model, in_float: frozenset[str]) -> dict[str, Any]:
+        """Its sizes are of what the output holds."""
+        sizes = editor.bytes_by_layer
+        quantized = self.weights.initializers(sizes)
+        stored = (t for t in model.proto.graph.initializer if t.data_type in FLOAT_TYPES)
+        remaining = [tensor.name for tensor in stored if tensor.name in self._floats]
+        for name in remaining:
+            if name in quantized:
+                self.notes.add("also kept in float, for nodes that are not quantized", name)
+        for node in self.graph.nodes:
+            if in_float.intersection(node.output):
+                note = f"left in float, for the output to reach {self._min_output_sqnr:g} dB"
+                self.notes.add(note, label(node))
+        data = self._data | {
+            "layers": [self.figures[name] | {"bytes_after": size} for name, size in sizes.items()],
+            "model_bytes_before": self._bytes_before,
+            "model_bytes_after": model.data_bytes(),
+            "unquantized": remaining,
+        }
+        return dict(json.loads(_native.finished_report(json.dumps(data), self._min_sqnr)))
+
+    def _findings(self, path: Path, sqnr: float) -> Iterator[str]:
+        as_written = self._check.sqnr(path, Notes(), optimized=False) or 0
+        if sqnr < min(as_written, _GOOD_SQNR) - _NOTABLE_LOSS:
+            yield (
+                f"the model's output has {sqnr:.1f} dB in a default session, but {as_written:.1f} "
+                "with ONNX Runtime's optimizer off; its INT8 kernels saturate on x86 processors "
+                "without VNNI, so for those set reduce_range=True"
+            )
+        elif sqnr < _POOR_SQNR and self._min_output_sqnr is None:
+            yield (
+                f"the model's output has an SQNR of only {sqnr:.1f} dB; set min_output_sqnr, or "
+                "for INT8 activations, smooth=True"
+            )
+
+    def save(
+        self, edit: Edit, external_data: bool, before_commit: Callable[[Editor], None] | None = None
+    ) -> Report:
+        """Writes the output, which appears only once ONNX Runtime has been tried on it."""
+        in_float = self._choose_floats(edit)
+        editor = self._edited(edit, in_float)
+        model = editor.finish(self.notes)
+        data = self._report(editor, model, in_float)
+
+        def accept(path: Path) -> None:
+            sqnr = self._check.sqnr(path, self.notes)
+            lines = self.notes.lines()
+            if sqnr == -math.inf:
+                raise StateError(
+                    "the quantized model's output is not finite, or not 0 where the float model's "
+                    "is, so nothing was written; set min_output_sqnr, or exclude some nodes"
+                )
+            if sqnr is not None and math.isfinite(sqnr):
+                data["output_sqnr_db"] = sqnr
+                lines += self._findings(path, sqnr)
+            data["warnings"] += lines
+            for line in lines:  # Before the commit, since a warning may be made an error.
+                warn(line)
+            if before_commit is not None:
+                before_commit(editor)
+
+        model.save(self._output, external_data, accept)
         return Report(data)

@@ -1,4 +1,4 @@
-"""The Conv, Gemm and MatMul nodes that can be quantized, and why the others cannot."""
+"""The convolutions and products that can be quantized, and why the others cannot."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto
 from quantd._errors import InvalidInputError
 from quantd.onnx._graph import Graph, attribute, is_op, label, nested_nodes
 
-OP_TYPES = ("Conv", "Gemm", "MatMul")
+OP_TYPES = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _QUANTIZED_OP = re.compile(
     r".*(QuantizeLinear|Integer|IntegerToFloat|NBits|Bnb4)|(QLinear|DynamicQuantize).*|QGemm"
@@ -38,6 +38,18 @@ class Layer:
     node: NodeProto
     type: int  # Of its operands.
     weight: Weight | None  # None for a product of two activations.
+
+
+def reads_last_axis(layer: Layer) -> bool:
+    """Whether it multiplies the last axis of its first operand by a constant matrix."""
+    has_channels = layer.weight is not None and layer.weight.axes is not None
+    is_product = layer.node.op_type in ("Gemm", "MatMul")
+    return has_channels and is_product and not attribute(layer.node, "transA", 0)
+
+
+def channels_of(tensor: str) -> str:
+    """The session's name for the statistics of each of its channels. Its own has a histogram."""
+    return f"{tensor}/channels"
 
 
 class Notes:
@@ -86,6 +98,10 @@ def excluded_nodes(graph: Graph, exclude: Sequence[str]) -> set[str]:
 def _channel_axes(node: NodeProto, index: int, rank: int) -> tuple[int, int] | None:
     if node.op_type == "Conv":
         return (0, 1) if index == 1 else None
+    if (
+        node.op_type == "ConvTranspose"
+    ):  # With groups, each index of axis 1 serves one channel of each.
+        return (1, 0) if index == 1 else None
     if index == 0 or rank != 2:
         return None  # Runtimes have integer kernels for no other scales per channel.
     return (0, 1) if attribute(node, "transB", 0) else (1, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -14,11 +15,10 @@ import numpy as np
 import numpy.typing as npt
 import onnx
 import onnx.inliner
-import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
 
 from quantd._errors import InvalidInputError, NotFoundError
-from quantd._files import PathLike, check_output, staged
+from quantd._files import PathLike, check_output, scratch_beside
 
 Source: TypeAlias = PathLike | onnx.ModelProto
 Bytes = npt.NDArray[np.uint8]
@@ -150,9 +150,9 @@ class Model:
         external = tensor.data_location == TensorProto.EXTERNAL
         load = partial(self._external_bytes if external else _inline_bytes, tensor)
         if tensor.data_type == TensorProto.STRING:
-            copy = self.proto.graph.initializer.add()
-            copy.CopyFrom(tensor)
-            copy.name = name
+            own = self.proto.graph.initializer.add()
+            own.CopyFrom(tensor)
+            own.name = name
             return
         if external:
             load()  # A missing file fails now, and `files` is complete.
@@ -202,35 +202,47 @@ class Model:
             for t in self.proto.graph.initializer
         )
 
-    def raise_opset(self, least: int) -> None:
-        imports = self.proto.opset_import
-        opset = max((i.version for i in imports if i.domain in DEFAULT_DOMAINS), default=0)
-        if opset < least:
-            try:
-                self.proto = onnx.version_converter.convert_version(self.proto, least)
-            except Exception as error:
-                raise InvalidInputError(
-                    f"the model has opset {opset}, and ONNX cannot convert it to the {least} that "
-                    f"is needed ({error}); export it with opset {least} or later"
-                ) from error
-        needed = helper.find_min_ir_version_for([helper.make_opsetid("", least)])
-        self.proto.ir_version = max(self.proto.ir_version, needed)
+    def copy(self) -> Model:
+        """One that can be edited apart. Large initializers are not copied."""
+        other = copy.copy(self)
+        other.proto, other.detached = copy.deepcopy(self.proto), dict(self.detached)
+        return other
+
+    def rescale(self, tensor: TensorProto, axis: int, factors: npt.NDArray[np.float32]) -> None:
+        """Multiplies the initializer of that name along an axis, whenever it is read."""
+        own = next(each for each in self.proto.graph.initializer if each.name == tensor.name)
+        earlier = copy.copy(self)
+        earlier.detached = {own.name: self.detached[own.name]} if own.name in self.detached else {}
+        along = factors.reshape(-1, *[1] * (len(own.dims) - 1 - axis))
+
+        def load() -> Bytes:
+            values = earlier.array(own)
+            scaled: Bytes = (values * along).astype(values.dtype).reshape(-1).view(np.uint8)
+            return scaled
+
+        if own.name in self.detached:
+            self.detached[own.name] = load
+        else:
+            own.CopyFrom(
+                TensorProto(
+                    name=own.name, data_type=own.data_type, dims=own.dims, raw_data=load().tobytes()
+                )
+            )
 
     def check_output(self, output: PathLike) -> None:
         """Raises unless `save` could write there without harm to the source."""
         for path in (output, f"{os.fspath(output)}.data"):
             check_output(path, self.files)
 
-    def save(self, output: PathLike, external_data: bool) -> None:
-        """Writes the model, with OUTPUT.data if asked or if too large. This uses it up."""
-        path, data_path = Path(output), Path(f"{os.fspath(output)}.data")
-        tensors = [t for t in self.proto.graph.initializer if t.name in self.detached]
-        size = self.proto.ByteSize() + sum(self.detached[t.name]().size for t in tensors)
-        external = bool(tensors) and (external_data or size > _MOST_INLINE_BYTES)
+    def write(self, path: Path, external_data: bool) -> list[Path]:
+        """Writes the model, with PATH.data if asked or if too large. Returns the data's first."""
+        proto, data_path = copy.deepcopy(self.proto), Path(f"{path}.data")
+        tensors = [t for t in proto.graph.initializer if t.name in self.detached]
+        external = bool(tensors) and (
+            external_data or proto.ByteSize() + self.data_bytes() > _MOST_INLINE_BYTES
+        )
         with ExitStack() as stack:
-            # They appear in the opposite order: the data, then the model that names it.
-            file = stack.enter_context(staged(path))
-            data_file = stack.enter_context(staged(data_path)) if external else None
+            data_file = stack.enter_context(data_path.open("xb")) if external else None
             for tensor in tensors:
                 data = self.detached[tensor.name]()
                 if data_file is None:
@@ -239,9 +251,19 @@ class Model:
                 offset = data_file.seek(-data_file.tell() % _ALIGNMENT, os.SEEK_CUR)
                 data_file.write(data.data)
                 _point_at(tensor, location=data_path.name, offset=offset, length=data.size)
-            file.write(self.proto.SerializeToString())
-            if data_file is not None:
-                for each in (file, data_file):  # A full disk shows now, with the old output intact.
-                    each.flush()
-                    os.fsync(each.fileno())
+        path.write_bytes(proto.SerializeToString())
+        return [data_path, path] if external else [path]
+
+    def save(self, output: PathLike, external_data: bool, accept: Callable[[Path], None]) -> None:
+        """As `write`, but the files appear whole, and only if `accept` returns."""
+        path = Path(output)
+        with scratch_beside(path) as folder:
+            written = self.write(folder / path.name, external_data)
+            for each in written:  # A full disk shows now, with the old output intact.
+                with each.open("r+b") as file:
+                    os.fsync(file.fileno())
+            accept(written[-1])
+            if len(written) > 1:
                 path.unlink(missing_ok=True)  # An older model must never meet the new data.
+            for each in written:
+                each.replace(path.with_name(each.name))

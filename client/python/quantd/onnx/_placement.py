@@ -34,6 +34,19 @@ def layer_inputs(graph: Graph, layers: list[Layer]) -> Iterator[Use]:
                 yield Use(layer.node, index, layer.type, name)
 
 
+def softmax_products(graph: Graph, layers: list[Layer]) -> set[str]:
+    """By their first outputs. Most of attention's probabilities are below half a step of INT8."""
+
+    def is_softmax(name: str) -> bool:
+        node = graph.producer.get(name)
+        if node is not None and is_op(node, "Cast", "Dropout", "Identity", "Reshape", "Transpose"):
+            return is_softmax(node.input[0])
+        return node is not None and is_op(node, "Softmax")
+
+    products = (layer.node for layer in layers if layer.weight is None)
+    return {node.output[0] for node in products if any(map(is_softmax, node.input[:2]))}
+
+
 def conv_outputs(graph: Graph, layers: list[Layer]) -> Iterator[Use]:
     """ONNX Runtime has an integer convolution only with a quantized result."""
     for layer in layers:
@@ -86,6 +99,6 @@ def residual_inputs(
             continue
         projected = _branch(graph, weighted, node.input[skip]) not in (None, layer)
         if projected or graph.depends_on(layer.node.output[0], node.input[skip]):
-            both = which == "both" or (which == "auto" and layer.node.op_type == "Conv")
+            both = which == "both" or (which == "auto" and layer.node.op_type.startswith("Conv"))
             for index in (0, 1) if both else (skip,):
                 yield Use(node, index, layer.type, node.input[index])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from quantd._client import Client, Session
 from quantd._errors import InvalidInputError
@@ -18,9 +19,17 @@ from quantd._report import Report
 from quantd._tensors import Tensor
 from quantd.onnx._edit import Editor
 from quantd.onnx._job import Job, RunOptions, check_choice
-from quantd.onnx._layers import Weight, nothing_to_quantize
+from quantd.onnx._layers import Layer, Weight, nothing_to_quantize
 from quantd.onnx._model import Source
-from quantd.onnx._placement import Use, conv_outputs, layer_inputs, residual_inputs
+from quantd.onnx._placement import (
+    Use,
+    conv_outputs,
+    layer_inputs,
+    residual_inputs,
+    softmax_products,
+)
+from quantd.onnx._scales import Floats, least_weight_scales, storable
+from quantd.onnx._smooth import smooth_inputs
 from quantd.onnx._weights import Sent
 
 if TYPE_CHECKING:
@@ -32,60 +41,168 @@ class _Format:
     type: int
     exponent_bits: int
     opset: int
+    most_code: int
 
 
 _FORMATS = {
-    "int8": _Format(TensorProto.INT8, 0, 13),
-    "fp8": _Format(TensorProto.FLOAT8E4M3FN, 4, 21),
+    "int8": _Format(TensorProto.INT8, 0, 13, 127),
+    "fp8": _Format(TensorProto.FLOAT8E4M3FN, 4, 21, 448),
 }
+# Without VNNI, x86 adds two products of a byte and a weight in 16 bits, and saturates.
+_MOST_REDUCED_CODE = 63
+_F16_SCALES = 19  # The first opset that has them.
 
 
 @dataclass(frozen=True)
 class _Nodes:
-    """Makes nodes from the service's results.
-
-    Scales are F32, and F16 values are cast on both sides, since an F16 scale gives other codes.
-    """
+    """Scales are of the tensor's own type, since a Cast beside a pair can prevent fusion."""
 
     editor: Editor
-    results: dict[str, Tensor]
     type: int
 
-    def _grid(self, layer: str) -> list[str]:
-        scale = self.results[f"{layer}.scale"].numpy()
-        grid = [self.editor.constant(layer, "scale", TensorProto.FLOAT, scale)]
+    def _grid(self, layer: str, scale: Floats, kind: int) -> list[str]:
+        stored = scale.astype(helper.tensor_dtype_to_np_dtype(kind))
+        grid = [self.editor.constant(layer, "scale", kind, stored)]
         # ONNX Runtime's optimizer wrongly drops a Relu before a pair with an FP8 zero point.
         if self.type == TensorProto.INT8:
             zeros = np.zeros(scale.shape, np.int8)
             grid.append(self.editor.constant(layer, "zero_point", self.type, zeros))
         return grid
 
-    def pair(self, name: str, use: Use) -> str:
-        grid = self._grid(use.observed)
-        wide = self.editor.cast(name, use.type, TensorProto.FLOAT)
+    def pair(self, name: str, use: Use, scale: Floats) -> str:
+        grid = self._grid(use.observed, scale, use.type)
         kind = {} if self.type == TensorProto.INT8 else {"output_dtype": self.type}
-        codes = self.editor.node("QuantizeLinear", [wide, *grid], f"{name}_quantized", **kind)
-        values = self.editor.node("DequantizeLinear", [codes, *grid], f"{name}_dequantized")
-        return self.editor.cast(values, TensorProto.FLOAT, use.type)
+        codes = self.editor.node("QuantizeLinear", [name, *grid], f"{name}_quantized", **kind)
+        return self.editor.node("DequantizeLinear", [codes, *grid], f"{name}_dequantized")
 
-    def weight(self, sent: Sent, weight: Weight) -> str:
-        name = sent.layer
-        codes = sent.arranged(self.results[f"{name}.codes"].data.reshape(sent.shape), weight.order)
-        inputs = [self.editor.constant(name, "quantized", self.type, codes), *self._grid(name)]
-        per_channel = weight.axes is not None and self.results[f"{name}.scale"].shape != ()
-        axis = {"axis": weight.order.index(sent.order[0])} if per_channel else {}
-        values = self.editor.node("DequantizeLinear", inputs, f"{name}_dequantized", **axis)
-        return self.editor.cast(values, TensorProto.FLOAT, weight.tensor.data_type)
+    def weight(self, sent: Sent, weight: Weight, results: dict[str, Tensor]) -> str:
+        name, scale = sent.layer, results[f"{sent.layer}.scale"].numpy()
+        codes = sent.arranged(results[f"{name}.codes"].data.reshape(sent.shape), weight.order)
+        inputs = [
+            self.editor.constant(name, "quantized", self.type, codes),
+            *self._grid(name, scale, weight.tensor.data_type),
+        ]
+        axis = {"axis": weight.order.index(sent.order[0])} if scale.ndim else {}
+        return self.editor.node("DequantizeLinear", inputs, f"{name}_dequantized", **axis)
 
 
-def _uses(job: Job, target: str, format: str, residuals: str) -> list[Use]:
-    uses = list(layer_inputs(job.graph, job.layers))
-    if target != "onnx" and residuals != "none":
-        uses += residual_inputs(job.graph, job.layers, job.excluded, residuals)
-    if target == "onnx" and format == "int8":
-        outputs = conv_outputs(job.graph, job.layers)
-        uses += (use for use in outputs if use.node.output[0] not in job.excluded)
-    return list({(use.node.output[0], use.index): use for use in uses}.values())
+class _Run:
+    """Activations come first, since smoothing and the weights' scales depend on theirs."""
+
+    def __init__(self, job: Job, format: str, target: str, residuals: str | None) -> None:
+        """Without `residuals`, no activation is quantized."""
+        self._job, self._target, self._residuals = job, target, residuals
+        self._format = _FORMATS[format]
+        self._qdq = {"target": target, "exponent_bits": self._format.exponent_bits}
+        self._scales: dict[str, Floats] = {}  # Of activations.
+        self._with_outliers: set[str] = set()
+        self._weights: list[tuple[Layer, Weight, Sent]] = []
+        self._results: dict[str, Tensor] = {}
+
+    def _uses(self, in_float: frozenset[str]) -> list[Use]:
+        if self._residuals is None:
+            return []
+        graph, excluded = self._job.graph, self._job.excluded | in_float
+        layers = [layer for layer in self._job.layers if layer.node.output[0] not in in_float]
+        uses = list(layer_inputs(graph, layers))
+        if self._target != "onnx" and self._residuals != "none":
+            found = residual_inputs(graph, layers, excluded, self._residuals)
+            spared = self._with_outliers if self._residuals == "auto" else set()
+            uses += (use for use in found if use.observed not in spared)
+        if self._target == "onnx" and self._format.type == TensorProto.INT8:
+            outputs = conv_outputs(graph, layers)
+            uses += (use for use in outputs if use.node.output[0] not in self._job.excluded)
+        return list({(use.node.output[0], use.index): use for use in uses}.values())
+
+    def choose_ranges(self, service: Session | Client, ranges: dict[str, Any]) -> None:
+        types = {use.observed: use.type for use in self._uses(frozenset())}
+        empty = {f"{name}.input": np.zeros(0, np.float32) for name in types}
+        results = self._job.run(service, empty, [{"method": {"qdq": self._qdq | ranges}}])
+        for name, kind in types.items():
+            self._scales[name] = storable(results[f"{name}.scale"].numpy(), kind, name)
+
+    def smooth(self, session: Session, alpha: float | None) -> None:
+        types = {use.observed: use.type for use in self._uses(frozenset())}
+        for name, done in smooth_inputs(self._job, session, alpha).items():
+            scale = np.array(done.amax / self._format.most_code)
+            self._scales[done.tensor] = storable(scale, types[name], name)
+            self._with_outliers.add(name)
+            self._job.figures[done.tensor] = done.figures(self._job.figures[name])
+
+    def _least_scales(self, layer: Layer, weight: Weight) -> Floats:
+        if self._residuals is None or self._format.type != TensorProto.INT8:
+            return np.zeros(1, np.float32)
+        input_scale = float(self._scales[layer.node.input[1 - weight.index]])
+        return least_weight_scales(self._job.model, self._job.graph, layer, input_scale)
+
+    def _amax(
+        self, sent: Sent, channels: int, floors: list[Floats], reduced: bool
+    ) -> Floats | None:
+        """What gives the weight the scales that runtimes need. None if its own range does."""
+        least = np.zeros(channels, np.float32)
+        for floor in floors:
+            least = np.maximum(least, floor if floor.size == channels else floor.max())
+        kind = sent.tensor.data_type
+        is_usual = kind == TensorProto.FLOAT and not reduced
+        if is_usual and not least.any():
+            return None
+        values = self._job.model.array(sent.tensor).transpose(sent.order)
+        axes = tuple(range(channels > 1, values.ndim))
+        most = np.float32(self._format.most_code)
+        magnitudes = np.maximum(values.max(axes), -values.min(axes)).astype(np.float32).reshape(-1)
+        own = magnitudes / (np.float32(_MOST_REDUCED_CODE) if reduced else most)
+        if not np.isfinite(own).all() or (is_usual and (own >= least).all()):
+            return None
+        return storable(np.maximum(own, least), kind, sent.layer) * most
+
+    def quantize_weights(self, service: Session | Client, reduce_range: bool) -> None:
+        job = self._job
+        has_channel_scales = self._format.type == TensorProto.INT8 or self._target == "onnx"
+        tensors: dict[str, Any] = {}
+        floors = defaultdict(list)
+        for layer in job.layers:
+            if (weight := layer.weight) is None:
+                continue
+            per_channel = has_channel_scales and weight.axes is not None
+            if has_channel_scales and not per_channel:
+                note = "one scale in all, since it is the first operand or not a matrix"
+                job.notes.add(note, weight.tensor.name)
+            sent = job.weights.add(weight, per_channel=per_channel)
+            shape = sent.shape if per_channel else (math.prod(sent.shape),)
+            tensors[f"{sent.layer}.weight"] = sent.lazy(job.model, shape)
+            floors[sent.layer].append(self._least_scales(layer, weight))
+            self._weights.append((layer, weight, sent))
+        if not tensors and not self._scales:
+            raise nothing_to_quantize(job.notes)
+        for name, sent in {sent.layer: sent for _, _, sent in self._weights}.items():
+            shape = tensors[f"{name}.weight"].shape
+            amax = self._amax(sent, shape[0] if shape[1:] else 1, floors[name], reduce_range)
+            if amax is not None:
+                tensors[f"{name}.amax"] = amax
+        rules: list[dict[str, Any]] = [
+            {"min_rank": 2, "method": {"qdq": {**self._qdq, "codes": True, "axis": 0}}},
+            {"method": {"qdq": {**self._qdq, "codes": True}}},
+        ]
+        self._results = job.run(service, tensors, rules)
+
+    def edit(self, editor: Editor, in_float: frozenset[str]) -> None:
+        nodes = _Nodes(editor, self._format.type)
+        for use in self._uses(in_float):
+            name = use.node.input[use.index]
+            make = partial(nodes.pair, name, use, self._scales[use.observed])
+            editor.replace(use.node, use.index, name, make)
+        for layer, weight, sent in self._weights:
+            if layer.node.output[0] not in in_float:
+                make = partial(nodes.weight, sent, weight, self._results)
+                editor.replace(layer.node, weight.index, (sent.layer, weight.order), make)
+
+
+def _alpha(smooth: bool | float) -> float | None:
+    if isinstance(smooth, bool):
+        return None
+    if not isinstance(smooth, int | float) or not 0 <= smooth <= 1:
+        raise InvalidInputError(f"smooth is {smooth!r}; give True, or an alpha from 0 to 1")
+    return float(smooth)
 
 
 def quantize(
@@ -99,15 +216,21 @@ def quantize(
     percentile: float | None = None,
     activations: bool = True,
     residuals: Literal["auto", "both", "skip", "none"] = "auto",
+    smooth: bool | float = False,
+    attention: bool | None = None,
+    reduce_range: bool = False,
     exclude: Sequence[str] = (),
     external_data: bool = False,
     **options: Unpack[RunOptions],
 ) -> Report:
-    """Writes the model with its Conv, Gemm and MatMul nodes quantized, leaving it as it is.
+    """Writes the model with its convolutions and products quantized, leaving it as it is.
 
     Activations get their scales by `range` from the session that `calibrate` filled. Without
     `activations`, only weights are quantized, and a client will do. `residuals` says which inputs
-    of residual Adds the TensorRT targets quantize. The report's layers are named after tensors.
+    of residual Adds the TensorRT targets quantize. `smooth` is for SmoothQuant: True, or its alpha.
+    `attention` is whether to quantize products of a Softmax's result: by default, unless smoothing.
+    `reduce_range` gives INT8 weights 7 bits, for x86 without VNNI. The report's layers are named
+    after tensors.
     """
     check_choice("format", format, list(_FORMATS))
     check_choice("target", target, ["tensorrt", "tensorrt_rtx", "onnx"])
@@ -127,37 +250,22 @@ def quantize(
             'TensorRT-RTX has no INT8 activations; set format="fp8", or activations=False'
         )
 
-    job = Job(model, output, _FORMATS[format].opset, exclude)
-    uses = _uses(job, target, format, residuals) if activations else []
-    tensors: dict[str, Any] = {f"{use.observed}.input": np.zeros(0, np.float32) for use in uses}
-    has_channel_scales = format == "int8" or target == "onnx"
-    weighted = []
-    for layer in job.layers:
-        if (weight := layer.weight) is None:
-            continue
-        per_channel = has_channel_scales and weight.axes is not None
-        if has_channel_scales and not per_channel:
-            note = "one scale in all, since it is the first operand or not a matrix"
-            job.notes.add(note, weight.tensor.name)
-        sent = job.weights.add(weight, per_channel=per_channel)
-        shape = sent.shape if per_channel else (math.prod(sent.shape),)
-        tensors[f"{sent.layer}.weight"] = sent.lazy(job.model, shape)
-        weighted.append((layer.node, weight, sent))
-    if not tensors:
-        raise nothing_to_quantize(job.notes)
+    alpha = _alpha(smooth)
+    if smooth is not False and not (activations and format == "int8"):
+        raise InvalidInputError("smoothing helps only INT8 activations; leave `smooth` out")
+    if reduce_range and format != "int8":
+        raise InvalidInputError("reduce_range is for INT8; leave it out")
 
-    qdq = {"target": target, "exponent_bits": _FORMATS[format].exponent_bits}
-    ranges = {"range": range} | ({} if percentile is None else {"percentile": percentile})
-    rules: list[dict[str, Any]] = [
-        {"min_rank": 2, "method": {"qdq": {**qdq, "codes": True, "axis": 0}}},
-        {"min_rank": 1, "method": {"qdq": {**qdq, "codes": True}}},
-        {"method": {"qdq": {**qdq, **ranges}}},
-    ]
-    nodes = _Nodes(job.editor, job.run(service, tensors, rules, options), _FORMATS[format].type)
-    for use in uses:
-        name = use.node.input[use.index]
-        job.editor.replace(use.node, use.index, name, partial(nodes.pair, name, use))
-    for node, weight, sent in weighted:
-        key = (sent.layer, weight.order)
-        job.editor.replace(node, weight.index, key, partial(nodes.weight, sent, weight))
-    return job.save(external_data)
+    job = Job(model, output, _FORMATS[format].opset, exclude, options)
+    if any(layer.type == TensorProto.FLOAT16 for layer in job.layers):
+        job.raise_opset(_F16_SCALES)
+    if attention is False or (attention is None and smooth is not False):
+        job.leave_in_float(softmax_products(job.graph, job.layers))
+    run = _Run(job, format, target, residuals if activations else None)
+    run.choose_ranges(
+        service, {"range": range} | ({} if percentile is None else {"percentile": percentile})
+    )
+    if smooth is not False and isinstance(service, Session):
+        run.smooth(service, alpha)
+    run.quantize_weights(service, reduce_range)
+    return job.save(run.edit, external_data)

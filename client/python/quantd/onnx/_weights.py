@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,5 +57,5 @@ class Weights:
             self._sent[key] = Sent(name, weight.tensor, order)
         return self._sent[key]
 
-    def initializers(self) -> set[str]:
-        return {name for name, _ in self._sent}
+    def initializers(self, layers: Container[str]) -> set[str]:
+        return {sent.tensor.name for sent in self._sent.values() if sent.layer in layers}

@@ -5,25 +5,27 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <functional>
+#include <span>
 #include <tuple>
 
 #include "kernels/base/status.h"
+#include "kernels/statistics/levels.h"
 
 namespace quantd::wire {
 namespace {
 
-struct Point {
-  uint32_t channel;
+// A channel's reach is its maximum, or minus its minimum. Its code picks the highest level that is
+// within that.
+using kernels::Levels;
+
+struct [[gnu::packed]] Point {
+  uint16_t channel;
   float value;
 };
-static_assert(sizeof(Point) == kPointBytes);
+static_assert(sizeof(Point) == kPointBytes && kMaxBoundedWidth - 1 <= UINT16_MAX);
 
-// A channel's reach is its maximum, or minus its minimum. Its code picks the highest level that
-// is within that.
-using Levels = std::array<float, 256>;
-constexpr int64_t kMinBoundedWidth = 1024;   // Below that the levels outweigh the codes.
-constexpr uint32_t kFirstPositiveLevel = 2;  // After -infinity and zero.
+constexpr int64_t kMinBoundedWidth = 1024;  // Below that the bookkeeping outweighs the ranges.
+constexpr uint32_t kPositiveLevels = 256 - Levels::kFirstPositive;
 constexpr uint32_t kOctave = 1 << 23;
 
 // The bits of the lowest and highest positive levels. They keep near the usual reach, so that a
@@ -47,44 +49,36 @@ std::pair<uint32_t, uint32_t> LevelRange(const std::vector<float>& ends, float s
           std::min(highest, usual + 8 * kOctave)};
 }
 
-// A float's bits are nearly its logarithm, so equal steps in them are equal ratios.
 void AppendSide(const std::vector<float>& ends, float sign, std::string& out) {
   uint32_t lowest = 0;
   uint32_t highest = 0;
   std::tie(lowest, highest) = LevelRange(ends, sign);
-  Levels levels = {-INFINITY, 0};
-  const uint32_t step = (highest - lowest) / (levels.size() - kFirstPositiveLevel) + 1;
-  for (uint32_t code = kFirstPositiveLevel; code < levels.size(); ++code) {
-    levels[code] =
-        std::bit_cast<float>(std::min(highest, lowest + (code - kFirstPositiveLevel) * step));
-  }
-  out.append(reinterpret_cast<const char*>(levels.data()), sizeof levels);
+  const uint32_t step = (highest - lowest) / kPositiveLevels + 1;
+  const Levels levels{lowest, step};
+  out.append(reinterpret_cast<const char*>(&levels), sizeof levels);
   out.resize(out.size() + ends.size());
   std::ranges::transform(ends, out.end() - std::ssize(ends), [&](float end) {
     const auto bits = std::bit_cast<uint32_t>(sign * end);
     if (sign * end <= 0 || bits < lowest) return static_cast<char>(sign * end < 0 ? 0 : 1);
-    return static_cast<char>(kFirstPositiveLevel + (std::min(bits, highest) - lowest) / step);
+    return static_cast<char>(Levels::kFirstPositive + (std::min(bits, highest) - lowest) / step);
   });
 }
 
 void AppendBeyond(const std::vector<float>& ends, float sign, absl::string_view side,
                   std::string& out) {
-  Levels levels;
-  std::memcpy(levels.data(), side.data(), sizeof levels);
+  Levels levels{};
+  std::memcpy(&levels, side.data(), sizeof levels);
   const auto* codes = reinterpret_cast<const uint8_t*>(side.data()) + sizeof levels;
-  for (float& level : levels) level *= sign;
-  const auto append = [&](const auto& is_beyond) {
-    const float* const values = ends.data();
-    const size_t width = ends.size();
-#pragma GCC unroll 8
-    for (size_t channel = 0; channel < width; ++channel) {
-      if (is_beyond(values[channel], levels[codes[channel]])) [[unlikely]] {
-        const Point point{static_cast<uint32_t>(channel), values[channel]};
-        out.append(reinterpret_cast<const char*>(&point), sizeof point);
-      }
-    }
-  };
-  sign > 0 ? append(std::greater()) : append(std::less());
+  constexpr size_t kRun = 1024;
+  std::array<uint32_t, kRun> indices{};
+  std::array<Point, kRun> points{};
+  for (size_t first = 0; first < ends.size(); first += kRun) {
+    const auto run = std::span(ends).subspan(first, std::min(kRun, ends.size() - first));
+    const size_t count = kernels::FindAboveLevels(run, sign, codes + first, levels, indices.data());
+    for (size_t i = 0; i < count; ++i)
+      points[i] = {static_cast<uint16_t>(first + indices[i]), run[indices[i]]};
+    out.append(reinterpret_cast<const char*>(points.data()), count * sizeof(Point));
+  }
 }
 
 Point PointAt(absl::string_view points, size_t offset) {
@@ -114,13 +108,15 @@ std::optional<std::string> PointsBeyond(const Statistics& statistics, absl::stri
   std::string points;
   AppendBeyond(statistics.min, -1, bounds.substr(0, side), points);
   AppendBeyond(statistics.max, 1, bounds.substr(side), points);
-  if (std::ssize(points) >= statistics.spec.width * kPointBytes) return std::nullopt;
+  if (std::ssize(points) >= statistics.spec.width * kRangeBytes) return std::nullopt;
   return points;
 }
 
 absl::Status CheckPoints(absl::string_view points, int64_t width) {
   for (size_t offset = 0; offset < points.size(); offset += sizeof(Point)) {
-    const auto [channel, value] = PointAt(points, offset);
+    const Point point = PointAt(points, offset);
+    const int channel = point.channel;
+    const float value = point.value;
     if (channel < width && std::isfinite(value)) continue;
     return Invalid("a point has the value %g for channel %d of %d; correct the reduction", value,
                    channel, width);
@@ -130,7 +126,9 @@ absl::Status CheckPoints(absl::string_view points, int64_t width) {
 
 void Widen(absl::string_view points, Statistics& statistics) {
   for (size_t offset = 0; offset < points.size(); offset += sizeof(Point)) {
-    const auto [channel, value] = PointAt(points, offset);
+    const Point point = PointAt(points, offset);
+    const int channel = point.channel;
+    const float value = point.value;
     // Adding zero turns -0 into +0, as merging does.
     statistics.min[channel] = std::min(statistics.min[channel], value) + 0.0F;
     statistics.max[channel] = std::max(statistics.max[channel], value) + 0.0F;

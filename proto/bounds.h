@@ -11,7 +11,8 @@
 
 namespace quantd::wire {
 
-inline constexpr int64_t kPointBytes = 8;
+inline constexpr int64_t kPointBytes = 6;
+inline constexpr int64_t kRangeBytes = 8;  // Of a channel that is sent whole.
 inline constexpr int64_t kMaxBoundedWidth = 65'536;
 // Of so many keys, the bounds fit in one message.
 inline constexpr int kBoundsPerMessage = 24;

@@ -3,13 +3,15 @@
 namespace quantd {
 namespace {
 
-ModelSink::Manifest ManifestOf(const Inventory& inventory) {
+const ModelSink::Manifest& ManifestOf(const Inventory& inventory) {
+  if (inventory.manifest) return *inventory.manifest;
   ModelSink::Manifest manifest{{}, {}, inventory.metadata, inventory.sources};
   for (size_t i = 0; i < inventory.tensors.size(); ++i)
     manifest.tensors.push_back(inventory.tensors[i]);
   for (size_t i = 0; i < inventory.encodings.size(); ++i)
     manifest.encodings.push_back(inventory.encodings[i]);
-  return manifest;
+  inventory.manifest = std::make_unique<const ModelSink::Manifest>(std::move(manifest));
+  return *inventory.manifest;
 }
 
 }  // namespace

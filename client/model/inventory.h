@@ -12,6 +12,8 @@ struct Inventory {
   EncodingTable encodings;
   std::map<std::string, std::string> metadata;
   std::vector<std::string> sources;
+  // Once a sink has been given one, which it may refer to until it is committed.
+  mutable std::unique_ptr<const ModelSink::Manifest> manifest = nullptr;
 
   static Inventory Of(const ModelSink::Manifest& manifest);
 };

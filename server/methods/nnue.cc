@@ -2,6 +2,7 @@
 
 #include "kernels/base/text.h"
 #include "proto/options.h"
+#include "proto/wire.h"
 #include "server/methods/methods.h"
 #include "server/pipeline/pass.h"
 
@@ -175,10 +176,16 @@ absl::StatusOr<Job> PlanClip(const v1::ClipWeightsRequest::Start& start, Plan& p
     return Invalid("%s and %s are in one call; clip one layer at a time", LayerLabel(layer),
                    LayerLabel(tensor.layer()));
   }
+  if (wire::HasUnknownFields(start.nnue())) {
+    return Invalid("%s: the options have fields that this server (%s) does not know; upgrade it",
+                   LayerLabel(layer), QUANTD_VERSION);
+  }
   ASSIGN_OR_RETURN(const auto formats, Within(LayerLabel(layer), TensorsOf(start.nnue())));
   if (!std::isfinite(formats[0].bound)) {
-    return Invalid("%s: a feature_transformer has no bounds; clip hidden and output layers",
-                   LayerLabel(layer));
+    return Invalid(
+        "%s: a feature_transformer has no bounds, nor have int8_features; clip hidden and output "
+        "layers",
+        LayerLabel(layer));
   }
   std::optional<Input> extra;
   if (plan.Has(layer, "virtual_weight")) {

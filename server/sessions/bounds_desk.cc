@@ -1,7 +1,5 @@
 #include "server/sessions/bounds_desk.h"
 
-#include <cmath>
-
 #include "kernels/base/status.h"
 
 namespace quantd::server {
@@ -9,6 +7,7 @@ namespace {
 
 constexpr size_t kMaxKeptBytes = 32 << 20;
 constexpr size_t kMaxKeptPages = 256;
+constexpr double kNotableShare = 0.1;  // A commit of more has changed the bounds much.
 constexpr absl::Duration kKeptFor = absl::Seconds(1);
 constexpr absl::Duration kLeastWait = absl::Milliseconds(300);
 constexpr absl::Duration kWaitForWholeRanges = absl::Seconds(2);
@@ -24,13 +23,16 @@ absl::StatusOr<BoundsTurns::Turn> BoundsTurns::Take(const Caller& caller) {
   return turn;
 }
 
-int64_t BoundsTurns::Weight() const {
-  return std::max<int64_t>(1, std::llround(share_ * kMostAtOnce / kFewestAtOnce));
+int64_t BoundsTurns::Weight() const { return has_bounds_ ? 1 : kMostAtOnce / kFirstAtOnce; }
+
+void BoundsTurns::Lighten(Turn& turn) {
+  has_bounds_ = true;
+  turn.place.ShrinkTo(1);
 }
 
 void BoundsTurns::Count(double share) {
   share_ = std::min(share, 1.0);
-  if (Weight() > 1) outdated_until_ = absl::GetCurrentTimeNanos();
+  if (share > kNotableShare) outdated_until_ = absl::GetCurrentTimeNanos();
 }
 
 Company BoundsTurns::company() const {

@@ -14,7 +14,7 @@ namespace quantd::server {
 
 // Gives a session's writers its bounds in turns, each of which lasts until that writer has
 // committed. If all ranks got them at once, none would gain from what the others send. So few go at
-// first, when each sends everything, and more as they send less. Thread-safe.
+// first, when each sends everything, and many once there are bounds. Thread-safe.
 class BoundsTurns {
  public:
   struct Turn {
@@ -23,6 +23,8 @@ class BoundsTurns {
   };
 
   absl::StatusOr<Turn> Take(const Caller& caller);
+  // Whose holder has been given bounds, and so will send little.
+  void Lighten(Turn& turn);
   // A writer has committed, and sent that share of its ranges' bytes.
   void Count(double share);
   // For a commit to wait for. The more that they send, the more a shared transaction saves.
@@ -32,13 +34,14 @@ class BoundsTurns {
 
  private:
   static constexpr int64_t kMostAtOnce = WriterQueue::kMaxGroup;
-  static constexpr int64_t kFewestAtOnce = 6;
+  static constexpr int64_t kFirstAtOnce = 6;
 
   int64_t Weight() const;
 
   Budget front_{{.capacity = 1}};
   Budget turns_{{.capacity = kMostAtOnce}};
   Budget on_their_way_{{.capacity = kMostAtOnce}};
+  std::atomic<bool> has_bounds_ = false;
   std::atomic<double> share_ = 1;
   std::atomic<int64_t> outdated_until_ = absl::GetCurrentTimeNanos();
 };

@@ -38,7 +38,7 @@ double ShareSent(const Delta& delta) {
   int64_t sent = whole;
   for (const Delta::Widening& each : delta.widenings) {
     whole += each.entry.spec.width;
-    sent += std::ssize(each.points) / wire::kPointBytes;
+    sent += std::ssize(each.points) / wire::kRangeBytes;
   }
   return static_cast<double>(sent) / static_cast<double>(whole);
 }
@@ -151,6 +151,8 @@ absl::Status Ingest::SendBounds(const v1::ObserveRequest::AskBounds& request,
     ASSIGN_OR_RETURN(
         const auto response,
         resources_.bounds_desk.Read(resources_.store, session_, page, turns_->outdated_until()));
+    const auto has_data = [](const v1::Bounds& each) { return !each.data().empty(); };
+    if (std::ranges::any_of(response->bounds().bounds(), has_data)) turns_->Lighten(turn_);
     RETURN_IF_ERROR(send(*response));
   }
   holds_since_ = absl::Now();

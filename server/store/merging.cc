@@ -14,6 +14,8 @@ namespace quantd::server {
 namespace {
 
 constexpr int64_t kMaxPointPieces = 64;
+// More would save rewrites, but leave the bounds so stale that ranks send more than that saves.
+constexpr int64_t kMaxPointBytesPerChannel = 2 * wire::kRangeBytes;
 
 struct Additions {
   std::vector<const Statistics*> whole;
@@ -79,7 +81,7 @@ absl::Status MergeInto(Transaction& sql, const Additions& additions, EntryRow& e
     points += widening->points;
     counted.push_back(&widening->header);
   }
-  const int64_t room = entry.header.width() * wire::kPointBytes - entry.point_bytes;
+  const int64_t room = entry.header.width() * kMaxPointBytesPerChannel - entry.point_bytes;
   if (!additions.whole.empty() || std::ssize(points) > room ||
       entry.point_pieces >= kMaxPointPieces) {
     RETURN_IF_ERROR(Rewrite(sql, additions, points, entry));

@@ -1,7 +1,7 @@
 """Compares 4-bit weights of MiniLM with those of ONNX Runtime's own quantizer, in groups of 32.
 
-The SQNR is of the model's output against the float model's, on data that neither tool saw. The speed
-is against the float model's, on one token and one thread, in a default session; the two take turns.
+The SQNR is of the model's output against the float model's, on data that neither tool saw. The
+speed is against the float model's, on one token and one thread; the two take turns.
 """
 
 import logging

@@ -1,9 +1,11 @@
 // A whole model's run: its plan, what it leaves in the session, and failures of the caller's own.
 #include <atomic>
+#include <set>
 
 #include "client/model/plan/model_runs.h"
 #include "client/rpc/connection.h"
 #include "client/rpc/tensor_calls.h"
+#include "proto/wire.h"
 #include "tests/support/service.h"
 
 namespace quantd::testing {
@@ -38,6 +40,30 @@ class FailingSink final : public MemorySink {
  private:
   std::function<absl::Status()> fail_;
 };
+
+class ReferringSink final : public MemorySink {
+ public:
+  absl::Status Begin(const Manifest& manifest) override {
+    given_ = &manifest;
+    return MemorySink::Begin(manifest);
+  }
+  absl::Status Commit() override {
+    for (const v1::TensorHeader& header : given_->tensors) names.insert(wire::TensorName(header));
+    return absl::OkStatus();
+  }
+
+  std::set<std::string> names;
+
+ private:
+  const Manifest* given_ = nullptr;
+};
+
+TEST_F(RunsTest, ASinkMayReferToItsManifestUntilItIsCommitted) {
+  ReferringSink sink;
+  ASSERT_OK(client_->Quantize(ModelOf(tensors_), int8_, sink));
+  EXPECT_EQ(sink.names.size(), sink.tensors().size());
+  for (const auto& [name, tensor] : sink.tensors()) EXPECT_TRUE(sink.names.contains(name)) << name;
+}
 
 TEST_F(RunsTest, OnlyACommittedRunReplacesTheSessionsReports) {
   ASSERT_OK(Quantize(tensors_, int8_));

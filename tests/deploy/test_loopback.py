@@ -202,6 +202,7 @@ def test_the_job_goes_on_after_an_eviction(host):
     weight = np.random.default_rng(0).standard_normal((1024, 2048), np.float32)
     tensors = {f"layers.{index}.proj.weight": weight + index for index in range(48)}
     safetensors.numpy.save_file(tensors, model / "model.safetensors")
+    (model / "model.safetensors").chmod(0o644)  # The job may run as another user.
     program, *arguments = container["command"] + container["args"]
     command = [host.programs / program]
     command += [word.replace(mounts["models"], str(host.work)) for word in arguments]

@@ -113,3 +113,14 @@ def test_clipping_follows_the_architecture(client, model):
     client.clip_nnue(of_18)
     assert (rows[:79856].min(), rows[:79856].max()) == pytest.approx((-128 / 255, 127 / 255))
     assert rows[79856].max() > 0.5
+
+
+def test_clipping_takes_several_nets_other_features_and_dense_layers_alone(client, model):
+    old, new = model.state_dict(), newest_trainer()
+    state = {f"ema.{name}": x.clone() for name, x in old.items()} | {"_extra_state": {}}
+    state |= {"ema.input.weight": torch.zeros(45056, 24)}
+    state |= {name: x for name, x in new.items() if "layer_stacks" in name}
+    bounds = [figures["max_weight"] for figures in client.clip_nnue(state).values()]
+    assert bounds == pytest.approx([127 / scale for scale in (64, 64, 9600 / 127, 128, 64, 128)])
+    with pytest.raises(quantd.InvalidInputError, match="leave the constants out"):
+        client.clip_nnue(new, nnue2score=600)

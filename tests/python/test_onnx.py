@@ -257,6 +257,9 @@ def test_a_clip_between_convolutions_survives(convert, format):
         ("a = ConvTranspose(x, w, b) y = Conv(a, v)", (2, 8, 4, 4), (8, 8, 1, 1), 1),
         ("a = Gemm<transB = 1>(x, w, b) y = MatMul(a, v)", (16, 8), (8, 8), 0),
         ("p = MatMul(x, w) a = Add(b, p) y = MatMul(a, v)", (16, 8), (8, 8), 1),
+        ("i = Identity(b) a = Gemm(x, w, i) y = MatMul(a, v)", (16, 8), (8, 8), 1),
+        ("p = MatMul(x, w) d = Dropout(p) a = Add(d, b) y = MatMul(a, v)", (16, 8), (8, 8), 1),
+        ("p = Gemm(x, w) a = Sum(p, b) y = MatMul(a, v)", (16, 8), (8, 8), 1),
     ],
 )
 def test_a_channel_with_tiny_weights_keeps_its_bias(convert, body, x, w, axis, tiny, dtype):
@@ -267,6 +270,40 @@ def test_a_channel_with_tiny_weights_keeps_its_bias(convert, body, x, w, axis, t
     for name, values in {"w": weight, "b": np.full(8, 5)}.items():
         source.graph.initializer.append(onnx.numpy_helper.from_array(values.astype(dtype), name))
     convert(source, noise(*x, dtype=dtype), 33, target="onnx")
+
+
+def test_a_mask_is_not_taken_for_a_bias(convert):
+    text = (
+        "(float[16, 16] x) => (float[16, 16] y) { p = MatMul(x, w) s = Add(p, k) y = Softmax(s) }"
+    )
+    source, mask = parse(text, w=(16, 16)), np.triu(np.full((16, 16), -1e9, np.float32), 1)
+    source.graph.initializer.append(onnx.numpy_helper.from_array(mask, "k"))
+    assert convert(source, noise(16, 16) / 4, 33)[1].layers["w"]["sqnr_db"] > 40
+
+
+def test_an_f16_weight_keeps_its_precision_beside_a_large_bias(convert):
+    text = "(float16[N, 64] x) => (float16[N, 16] y) { a = Gemm(x, w, b) y = Sub(a, b) }"
+    source = parse(text, dtype=np.float16, b=(16,))
+    source.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.float16(noise(64, 16) / 50), "w")
+    )
+    with pytest.warns(UserWarning, match='F32 scales and a Cast.*"w"'):
+        _, report = convert(source, noise(32, 64, dtype=np.float16) / 10, 28)
+    assert report.layers["w"]["sqnr_db"] > 40
+
+
+def test_an_f16_model_that_cannot_be_converted_gets_casts(session, output):
+    text = """(float16[N, 8] x) => (float16[N, 8] y) {
+        a = SimplifiedLayerNormalization(x, g) y = MatMul(a, w)
+    }"""
+    source, batches = (
+        parse(text, dtype=np.float16, g=(8,), w=(8, 8)),
+        [noise(9, 8, dtype=np.float16)],
+    )
+    quantd.onnx.calibrate(session, source, batches)
+    with pytest.warns(UserWarning, match="cannot convert it to opset 19"):
+        report = quantd.onnx.quantize(session, source, output, batches=batches, reduce_range=True)
+    assert report.data["output_sqnr_db"] > 28
 
 
 @pytest.mark.parametrize("target", ["onnx", "tensorrt"])
@@ -296,16 +333,18 @@ def test_raising_the_opset_keeps_a_group_norm(client, output, nested):
 
 @pytest.mark.parametrize("batches", [None, [noise(2, 8, 4, 4)]])
 def test_an_output_that_does_not_run_is_not_written(client, output, monkeypatch, batches):
-    text = """(float[N, 8, 4, 4] x) => (float[N, 8, 4, 4] y) {
+    text = """(float[N, 8, H, W] x) => (float[N, 8, ?, ?] y) {
         c = Conv(x, w) y = GroupNormalization<num_groups = 2>(c, gain, shift)
     }"""
-    source = parse(text, 18, w=(8, 8, 1, 1), gain=(2,), shift=(2,))
+    source = parse(text, 18, w=(8, 8, 3, 3), gain=(2,), shift=(2,))
     monkeypatch.setattr("quantd.onnx._opset._rewrite_group_norms", lambda graph: None)
     with pytest.raises(StateError, match="runs the float model but not the quantized one"):
         quantd.onnx.quantize(
             client, source, output, format="fp8", activations=False, batches=batches
         )
     assert not list(output.parent.iterdir())
+    quantd.onnx.quantize(client, source, output, format="fp8", activations=False, check=False)
+    assert output.exists()
 
 
 def test_a_model_for_another_runtime_is_written_unchecked(client, output):

@@ -94,3 +94,12 @@ def test_bad_options_and_missing_statistics(client, session, output):
     quantd.onnx.calibrate(session, source, [noise(4, 96)])
     with pytest.raises(StateError, match="calibrate with gram=True"):
         quantd.onnx.quantize_nbits(session, source, output)
+
+
+def test_a_tied_weight_gets_its_own_inputs_gram_matrix(session, output):
+    text = "(float[N, 48] x) => (float[N, 48] y) { a = MatMul(x, w) y = Gemm<transB = 1>(a, w) }"
+    source, x = parse(text, w=(48, 64)), noise(500, 48)
+    quantd.onnx.calibrate(session, source, [x], gram=True)
+    with pytest.warns(UserWarning, match="also kept in float"):
+        report = quantd.onnx.quantize_nbits(session, source, output, exclude=["a"], batches=[x])
+    assert list(report.layers) == ["w'"] and report.data["output_sqnr_db"] > 22

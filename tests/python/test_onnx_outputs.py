@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 from onnx_models import default_session, initializers, noise, pairs, parse, runtime, sqnr
@@ -102,7 +103,8 @@ def test_what_smoothing_cannot_help_or_touch_is_left(session, output):
     ],
 )
 def test_smoothing_leaves_a_softmaxs_product_in_float(session, output, options, is_quantized):
-    body = "k = Transpose(x) s = MatMul(x, k) p = Softmax(s) m = MatMul(p, x) y = MatMul(m, u)"
+    body = """k = Transpose(x) s = MatMul(x, k) q = Softmax(s) n = IsNaN(q) p = Where(n, s, q)
+        m = MatMul(p, x) y = MatMul(m, u)"""
     source = model_of(body, **OTHERS)
     quantd.onnx.calibrate(session, source, [noise(64, 16)])
     layers = quantd.onnx.quantize(session, source, output, **options).layers
@@ -158,3 +160,40 @@ def test_the_fewest_nodes_stay_in_float(session, output):
     with pytest.raises(StateError, match="with even one node quantized"):
         quantize(min_output_sqnr=90)
     assert [path.read_bytes() for path in output.parent.iterdir()] == [before]
+
+
+def test_a_goal_out_of_reach_gives_no_float_model(session, output):
+    source, x = model_of("a = MatMul(x, u) y = Add(a, x)", **OTHERS), noise(64, 16)
+    quantd.onnx.calibrate(session, source, [x])
+    with pytest.raises(StateError, match="with even one node quantized"):
+        quantd.onnx.quantize(session, source, output, batches=[x], min_output_sqnr=np.float32(90))
+
+
+def test_smoothing_one_branch_keeps_the_others_pair(session, output):
+    body = "h = Sin(x) a = MatMul(x, w) c = MatMul(h, u) y = Add(a, c)"
+    source, x = model_of(body, **OTHERS), noise(999, 16) * GAINS
+    quantd.onnx.calibrate(session, source, [x])
+    layers = quantd.onnx.quantize(session, source, output, smooth=True).layers
+    assert set(layers) == {"x_smoothed", "h", "a", "w", "u"}
+
+
+def test_masked_entries_are_no_signal(client, output):
+    mask = np.float32([-1e9, *[0] * 15])
+    source, x = model_of("a = MatMul(x, u) y = Add(a, b)", **OTHERS | {"b": mask}), noise(64, 16)
+    report = quantd.onnx.quantize_nbits(client, source, output, group_size=16, batches=[x])
+    assert 18 < report.data["output_sqnr_db"] < 30
+
+
+def test_weights_alone_leave_activations_in_float_only_if_the_session_says_so(client, output):
+    source = parse("(float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }")
+    gains = np.float32([300, *[1] * 63])
+    source.graph.initializer.append(
+        numpy_helper.from_array(noise(64, 64) * (gains == 1)[:, None], "w")
+    )
+    x = noise(32, 64) * gains
+    with pytest.warns(UserWarning, match=r"option (\S+) is 1") as caught:
+        quantd.onnx.quantize(client, source, output, activations=False, batches=[x])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry(str(caught[0].message).split()[-3], "1")
+    got = onnxruntime.InferenceSession(str(output), options).run(None, {"x": x})[0]
+    assert sqnr(x @ initializers(source)["w"], got) > 35

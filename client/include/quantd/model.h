@@ -92,6 +92,7 @@ class ModelSink {
   virtual std::optional<Destination> destination() const { return std::nullopt; }
   // Before Begin: the folder for those files until Commit.
   virtual void StageIn(const std::string& /*folder*/) {}
+  // The manifest lasts until Commit has returned.
   virtual absl::Status Begin(const Manifest& manifest) = 0;
   // Bytes of `manifest.tensors[tensor]`. Tensors come in any order, and again
   // from their start if a call is retried.

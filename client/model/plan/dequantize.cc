@@ -75,8 +75,9 @@ absl::Status DequantizeModel(const TensorService& service, Model model, ModelSin
   };
   const std::unique_ptr<ModelSink> as_source = UndoArrangement(model, output);
   ModelSink& sink = as_source != nullptr ? *as_source : output;
-  RETURN_IF_ERROR(rewrite.Run(sink, rewrite.Settle(tiles), run, options.concurrency,
-                              options.progress, options.call));
+  const Inventory inventory = rewrite.Settle(tiles);
+  RETURN_IF_ERROR(
+      rewrite.Run(sink, inventory, run, options.concurrency, options.progress, options.call));
   RETURN_IF_ERROR(sink.Commit());
   if (options.on_done) options.on_done({std::ssize(model.encodings)});
   return absl::OkStatus();

@@ -129,7 +129,7 @@ absl::Status AddLayers(const Job& job, const EncodingTable& encodings, Results r
 // Each step frees what the later ones do not need, since all of it grows with the layers.
 absl::StatusOr<v1::Report> WriteOutput(const TensorService& service, v1::PackedPlan plan, Job& job,
                                        ModelSink& output, const QuantizeOptions& options,
-                                       formats::WorkFolder* work) {
+                                       formats::WorkFolder* work, Inventory& inventory) {
   Free(job.selection.rules, job.selection.fused, job.units);
   EncodingTable encodings;
   for (const std::string& bytes : plan.encodings()) {
@@ -140,7 +140,7 @@ absl::StatusOr<v1::Report> WriteOutput(const TensorService& service, v1::PackedP
   Free(*plan.mutable_encodings());
   std::optional<Rewrite> rewrite(job.model);
   RETURN_IF_ERROR(DeclareCalls(plan, *rewrite));
-  Inventory inventory = rewrite->Settle(job.tiles);
+  inventory = rewrite->Settle(job.tiles);
   inventory.encodings = std::move(encodings);
 
   v1::Report report = std::move(*plan.mutable_report());
@@ -158,6 +158,7 @@ absl::StatusOr<v1::Report> WriteOutput(const TensorService& service, v1::PackedP
   rewrite.reset();
   Free(plan, inventory.tensors);
   RETURN_IF_ERROR(AddLayers(job, inventory.encodings, std::move(results), report));
+  Free(inventory.encodings);
   if (!report.dry_run()) output.Describe(report);
   return report;
 }
@@ -189,8 +190,9 @@ void FinishReport(v1::Report& report) {
 absl::StatusOr<v1::Report> RunPlan(const TensorService& service, v1::PackedPlan plan, Job job,
                                    ModelSink& output, const QuantizeOptions& options,
                                    formats::WorkFolder* work) {
+  Inventory inventory;
   ASSIGN_OR_RETURN(v1::Report report,
-                   WriteOutput(service, std::move(plan), job, output, options, work));
+                   WriteOutput(service, std::move(plan), job, output, options, work, inventory));
   report.set_model(options.model_name);
   report.set_recipe_name(options.recipe_name);
   FinishReport(report);

@@ -279,7 +279,7 @@ class Client:
         """Clips, in place, the Stockfish trainer's module or state dict to what its net can hold.
 
         Without `features`, threats and pawn pairs are left alone. `constants` are options of the
-        method nnue, in place of the architecture's. Returns each weight's figures.
+        method nnue, for the nets until Stockfish 18. Returns each weight's figures.
         """
         return clip_in_place(self.clip_weights, model, features, constants)
 

@@ -4,13 +4,27 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from quantd._errors import InvalidInputError
-from quantd._pickles import without_training_state
+from quantd._errors import InvalidInputError, StateError
 from quantd._service import native_model
 from quantd._tensors import Tensor
+
+_MOST_CODE = 127
+_OF_A_NET = re.compile(r"(.*?)(layer_stacks\..*|input\.(features\.\d+\.)?(virtual_)?weight)")
+
+
+def _bounds(tensors: Mapping[str, Any]) -> Iterator[tuple[str, str, str, int, float, float]]:
+    """Of each net among them, such as a model and its moving average."""
+    nets: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if match := _OF_A_NET.fullmatch(name):
+            nets[match[1]][name] = tensor
+    for net in nets.values():
+        yield from native_model(net).nnue_bounds()
 
 
 def _feature_figures(name: str, rows: Any, low: float, high: float) -> dict[str, Any]:
@@ -34,17 +48,23 @@ def clip_in_place(
 ) -> dict[str, dict[str, Any]]:
     """`clip_weights` is a client's. Returns each weight's figures."""
     # A state dict shares its parameters' memory, and is outside autograd.
-    tensors = without_training_state(model if isinstance(model, Mapping) else model.state_dict())
+    tensors = model if isinstance(model, Mapping) else model.state_dict()
     figures, dense, feature_rows = {}, {}, []
-    for name, method, factorizer, count, low, high in native_model(tensors).nnue_bounds():
+    for name, method, factorizer, count, low, high in _bounds(tensors):
         if not count:
             options = json.loads(method)
-            if constants:
-                options = {"role": options["role"], **constants}
+            scale = options.get("weight_scale")
+            if scale and constants:
+                raise InvalidInputError(
+                    f'"{name}" has the scale {scale:g} of its architecture; leave the constants '
+                    "out, or use clip_weights on each layer"
+                )
             shared, layer = tensors.get(factorizer), name.removesuffix(".weight")
             dense[name], figures[name] = clip_weights(
-                tensors[name], options, virtual_weight=shared, layer=layer
+                tensors[name], {**constants, **options}, virtual_weight=shared, layer=layer
             )
+            if scale and figures[name]["max_weight"] != _MOST_CODE / scale:
+                raise StateError(f'the server does not know the scale of "{name}"; upgrade it')
         elif features:  # Hundreds of megabytes, so they are clipped where they are.
             rows = tensors[name][:count]
             figures[name] = _feature_figures(name, rows, low, high)

@@ -143,6 +143,23 @@ class Importer {
   std::map<std::string, TensorSource> net_;
 };
 
+// Dense layers can be clipped without their features, or beside unknown ones in `input.weight`:
+// while the trainer had that tensor, their bounds never changed.
+absl::StatusOr<std::optional<nnue::TrainerLayout>> LayoutToClip(Model model) {
+  if (!nnue::FindLayout(model).ok())
+    std::erase_if(model.tensors,
+                  [](const auto& each) { return each.first.ends_with("input.weight"); });
+  ASSIGN_OR_RETURN(auto layout, nnue::FindLayout(model));
+  if (!layout || !layout->sets.empty()) return layout;
+  const auto output = model.tensors.find(layout->prefix + "layer_stacks.output.linear.weight");
+  for (const nnue::Architecture& each : nnue::Architectures()) {
+    if (each.output_reads_l1 && output != model.tensors.end() &&
+        output->second.shape == Shape{kStacks, each.dense.back().inputs})
+      layout->architecture = &each;
+  }
+  return layout;
+}
+
 }  // namespace
 
 absl::StatusOr<Model> FromTrainer(const Model& model) {
@@ -153,7 +170,7 @@ absl::StatusOr<Model> FromTrainer(const Model& model) {
 
 absl::StatusOr<std::vector<TrainerBound>> TrainerBounds(const Model& model) {
   std::vector<TrainerBound> bounds;
-  ASSIGN_OR_RETURN(const auto layout, nnue::FindLayout(model));
+  ASSIGN_OR_RETURN(const auto layout, LayoutToClip(model));
   if (!layout) return bounds;
   const nnue::Architecture& architecture = *layout->architecture;
   const auto first_of = [&](const std::string& name, const std::string& older) {
@@ -167,19 +184,13 @@ absl::StatusOr<std::vector<TrainerBound>> TrainerBounds(const Model& model) {
     TrainerBound bound{first_of(layer + ".linear.weight", layer + ".weight"),
                        nnue::MethodFor(architecture, layer)};
     if (bound.tensor.empty()) continue;
-    const Shape& shape = model.tensors.at(bound.tensor).shape;
-    if (layout->sets.empty() && dense.inputs > 0 &&
-        shape != Shape{kStacks * dense.outputs, dense.inputs}) {
-      return Invalid("%s has shape %s, and only the features show its bounds; give the whole model",
-                     Quote(bound.tensor), ShapeString(shape));
-    }
     if (dense.inputs == 0) {
       bound.factorizer = first_of(absl::StrCat(nnue::kFactorized, "weight"),
                                   absl::StrCat(nnue::kOlderFactorized, "weight"));
     }
     bounds.push_back(std::move(bound));
   }
-  for (size_t i = 0; i < architecture.int8_features.size(); ++i) {
+  for (size_t i = 0; i + 1 < layout->sets.size(); ++i) {
     const nnue::Int8Features& set = architecture.int8_features[i];
     bounds.push_back({.tensor = layout->prefix + layout->sets[i].tensor,
                       .rows = set.rows,

@@ -27,7 +27,7 @@ from quantd.onnx._layers import (
 from quantd.onnx._model import Model, Source, embed
 from quantd.onnx._placement import conv_outputs, layer_inputs, residual_inputs
 from quantd.onnx._runtime import check_batches, feed_of, input_names, run_batch, runtime
-from quantd.onnx._weights import Weights
+from quantd.onnx._weights import matrices_of
 
 _NUMPY_TYPES = (*FLOAT_TYPES, TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
 
@@ -49,7 +49,7 @@ def _wanted(graph: Graph, exclude: Sequence[str]) -> _Wanted:
         *conv_outputs(graph, layers),
         *residual_inputs(graph, layers, excluded, "both"),
     )
-    names, weights = Weights(), defaultdict(list)
+    names, weights = matrices_of(graph), defaultdict(list)
     for layer in layers:
         if layer.weight is not None and reads_last_axis(layer):
             weights[layer.node.input[0]].append(names.add(layer.weight, per_channel=True).layer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -26,40 +27,58 @@ from quantd.onnx._runtime import (
     runtime,
 )
 
+# Tried for the open axes of an input, but for its first.
+_SIZES = (1, 64)
+_MASKED = -9000  # Below it, in a float output.
 
-def _made_up_feed(model: onnx.ModelProto) -> Feed | None:
-    """Ones, with a size of 1 where it is open. None where such input might never end."""
+
+class _Progress(IntEnum):
+    NONE = 0
+    LOADS = 1
+    RUNS = 2
+
+
+def _made_up_feeds(model: onnx.ModelProto) -> Iterator[Feed]:
+    """Of ones. There are none where such input might never end."""
     nodes = [each for node in model.graph.node for each in (node, *nested_nodes(node))]
     stored = {tensor.name for tensor in model.graph.initializer}
     types = {v.name: v.type.tensor_type for v in model.graph.input if v.name not in stored}
     if any(is_op(node, "Loop") for node in nodes) or not all(t.elem_type for t in types.values()):
-        return None
-    return {
-        name: np.ones(
-            [max(axis.dim_value, 1) for axis in kind.shape.dim],
-            onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type),
-        )
-        for name, kind in types.items()
-    }
+        return
+    for size in _SIZES:
+        yield {
+            name: np.ones(
+                [
+                    axis.dim_value if axis.dim_value > 0 else size if index else 1
+                    for index, axis in enumerate(kind.shape.dim)
+                ],
+                onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type),
+            )
+            for name, kind in types.items()
+        }
 
 
-def _failure(path: Path, feed: Feed | None) -> tuple[int, str] | None:
-    """How far the model gets, 0 if it does not load and 1 if it does not run, and why."""
-    step = 0
+def _try(path: Path, feeds: Iterable[Feed]) -> tuple[_Progress, object]:
+    """How far the model gets with any of them, and why no further."""
     try:
         session = default_session(path)
-        step = 1
-        if feed is not None:
-            session.run(None, feed)
     except Exception as error:
-        return step, str(error)
-    return None
+        return _Progress.NONE, error
+    cause: object = None
+    for feed in feeds:
+        try:
+            session.run(None, feed)
+            return _Progress.RUNS, None
+        except Exception as error:
+            cause = error
+    return _Progress.LOADS, cause
 
 
 def _broken(cause: object) -> StateError:
     return StateError(
         f"ONNX Runtime runs the float model but not the quantized one ({cause}), so nothing was "
-        "written; exclude the node that it names, or export the model with opset 21"
+        "written; exclude the node that it names, export the model with opset 21, or for "
+        "another runtime set check=False"
     )
 
 
@@ -68,7 +87,7 @@ def _is_float(values: Any) -> bool:
 
 
 class Check:
-    """Holds outputs against the float model: on the caller's batches, or else just that they run."""
+    """Compares outputs with the float model on the caller's batches, or else just runs them."""
 
     def __init__(self, source: Model, output: PathLike, batches: Iterable[Any] | None) -> None:
         self._source, self._output = source.copy(), output
@@ -131,7 +150,8 @@ class Check:
                 continue
             signal = noise = 0.0
             for want, got in pairs:
-                known = np.isfinite(want)  # Masks leave infinities.
+                is_masked = (want < _MASKED) & np.isclose(got, want, rtol=1e-3)
+                known = np.isfinite(want) & ~is_masked
                 signal += np.square(want[known], dtype=np.float64).sum()
                 noise += np.square(got[known].astype(np.float64) - want[known]).sum()
             if noise == 0:
@@ -146,13 +166,15 @@ class Check:
         except ModuleNotFoundError as error:
             notes.add(f"not checked, since {error}", str(self._output))
             return
-        feed = _made_up_feed(self._source.proto)
-        if (ours := _failure(path, feed)) is None:
+        ours, cause = _try(path, _made_up_feeds(self._source.proto))
+        if ours == _Progress.RUNS:
             return
         with self._source_file() as source:
-            floats = _failure(source, feed)
-        if floats is None or floats[0] > ours[0]:
-            raise _broken(ours[1])
-        if ours[0] == 0:
-            note = f"not checked, since ONNX Runtime cannot load the float model ({floats[1]})"
-            notes.add(note, str(self._output))
+            floats, their_cause = _try(source, _made_up_feeds(self._source.proto))
+        if floats > ours:
+            raise _broken(cause)
+        if ours == _Progress.NONE:
+            note = f"not checked, since ONNX Runtime cannot load the float model ({their_cause})"
+        else:
+            note = "loaded but not run, since made-up inputs do not suit it (give `batches`)"
+        notes.add(note, str(self._output))

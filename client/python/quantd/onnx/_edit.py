@@ -84,9 +84,9 @@ class Editor:
         last.output[0], last.name = node.output[0], node.name or last.name
         self._replaced.update(node.input)
 
-    def changed_nodes(self) -> list[str]:
+    def changed_nodes(self) -> set[str]:
         """By their first outputs."""
-        return list(self._changed)
+        return set(self._changed)
 
     def finish(self, notes: Notes) -> Model:
         """Puts each new node before its first reader, and drops the weights that were replaced."""

@@ -110,12 +110,15 @@ class Graph:
                 order = tuple(order[axis] for axis in perm)
         return self.initializers[name], order
 
-    def is_private(self, node: NodeProto, index: int) -> bool:
-        """Whether a node's input is seen nowhere else, nor is the initializer behind it."""
+    def is_private(self, node: NodeProto, index: int, is_weight: bool = False) -> bool:
+        """Whether a node's input is seen nowhere else, nor is the initializer behind it.
+
+        A weight may be an input of the model too, which quantizing it will end.
+        """
         name = node.input[index]
         while True:
             readers = self.consumers[name]
-            is_an_end = name in self.inputs or name in self.outputs
+            is_an_end = (name in self.inputs and not is_weight) or name in self.outputs
             if is_an_end or len(readers) != 1 or reads(readers[0]).count(name) != 1:
                 return False
             if name in self.initializers or name not in self.constants:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -33,9 +35,21 @@ _GOOD_SQNR = 35
 _NOTABLE_LOSS = 3
 
 
-class RunOptions(TypedDict, total=False):
-    """The first two are for the model's output. The others are as for `Client.quantize`."""
+@dataclass(frozen=True)
+class Remedies:
+    """What a method advises if its output is worse in a default session, or poor in any."""
 
+    for_kernels: str = (
+        "it rounds the activations to INT8 too, unless int8_products is False or, for Q/DQ nodes, "
+        "its option session.qdq_matmulnbits_accuracy_level is 1"
+    )
+    for_loss: str = "set min_output_sqnr, or take more bits"
+
+
+class RunOptions(TypedDict, total=False):
+    """The first three are for the model's output. The others are as for `Client.quantize`."""
+
+    check: bool
     batches: Iterable[Any] | None
     min_output_sqnr: float | None
     min_sqnr: float | None
@@ -51,7 +65,7 @@ def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
 
 
 def _threshold(option: str, value: Any) -> float | None:
-    if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+    if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
         raise InvalidInputError(f"{option} is {value!r}; give a finite number of dB, such as 20")
     return None if value is None else float(value)
 
@@ -77,6 +91,9 @@ class Job:
         )
         if self._min_output_sqnr is not None and batches is None:
             raise InvalidInputError("min_output_sqnr needs data to measure on; give `batches`")
+        self._is_checked = self._options.pop("check", True)
+        if batches is not None and not self._is_checked:
+            raise InvalidInputError("`batches` are for the check, which is off; leave one out")
         self.model = Model(source)
         self.model.check_output(output)
         self._output, self._exclude = output, exclude
@@ -85,6 +102,7 @@ class Job:
         self._check = Check(self.model, output, batches)
         self._also_excluded: set[str] = set()
         self.notes = Notes()
+        self.remedies = Remedies()
         self.weights = Weights()
         self.figures: dict[str, dict[str, Any]] = {}  # Each layer's report.
         self._data: dict[str, Any] = {}
@@ -136,7 +154,8 @@ class Job:
         if (least := self._min_output_sqnr) is None:
             return frozenset()
         changed = self._edited(edit, frozenset()).changed_nodes()
-        return fewest_in_float(changed, sqnr_with, least)
+        layers = [layer.node.output[0] for layer in self.layers]
+        return fewest_in_float([name for name in layers if name in changed], sqnr_with, least)
 
     def _report(self, editor: Editor, model: Model, in_float: frozenset[str]) -> dict[str, Any]:
         """Its sizes are of what the output holds."""
@@ -164,14 +183,10 @@ class Job:
         if sqnr < min(as_written, _GOOD_SQNR) - _NOTABLE_LOSS:
             yield (
                 f"the model's output has {sqnr:.1f} dB in a default session, but {as_written:.1f} "
-                "with ONNX Runtime's optimizer off; its INT8 kernels saturate on x86 processors "
-                "without VNNI, so for those set reduce_range=True"
+                f"with ONNX Runtime's optimizer off; {self.remedies.for_kernels}"
             )
         elif sqnr < _POOR_SQNR and self._min_output_sqnr is None:
-            yield (
-                f"the model's output has an SQNR of only {sqnr:.1f} dB; set min_output_sqnr, or "
-                "for INT8 activations, smooth=True"
-            )
+            yield f"the model's output has an SQNR of only {sqnr:.1f} dB; {self.remedies.for_loss}"
 
     def save(
         self, edit: Edit, external_data: bool, before_commit: Callable[[Editor], None] | None = None
@@ -183,7 +198,7 @@ class Job:
         data = self._report(editor, model, in_float)
 
         def accept(path: Path) -> None:
-            sqnr = self._check.sqnr(path, self.notes)
+            sqnr = self._check.sqnr(path, self.notes) if self._is_checked else None
             lines = self.notes.lines()
             if sqnr == -math.inf:
                 raise StateError(

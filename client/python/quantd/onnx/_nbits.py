@@ -20,7 +20,7 @@ from quantd.onnx._graph import attribute, label
 from quantd.onnx._job import Job, RunOptions, check_choice
 from quantd.onnx._layers import Layer, Weight, nothing_to_quantize, reads_last_axis
 from quantd.onnx._model import Source
-from quantd.onnx._weights import Sent
+from quantd.onnx._weights import Sent, matrices_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -160,6 +160,7 @@ def quantize_nbits(
             "gptq needs statistics; give a session that quantd.onnx.calibrate filled with gram=True"
         )
     job = Job(model, output, _OPSET, exclude, options)
+    job.weights = matrices_of(job.graph)
     chosen = _select(job, group_size)
     unique = {sent.layer: sent for _, sent in chosen}
     tensors: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,6 +27,10 @@ class Use:
     type: int
     observed: str  # The tensor whose range gives the scale.
 
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.node.output[0], self.index
+
 
 def layer_inputs(graph: Graph, layers: list[Layer]) -> Iterator[Use]:
     for layer in layers:
@@ -37,11 +42,15 @@ def layer_inputs(graph: Graph, layers: list[Layer]) -> Iterator[Use]:
 def softmax_products(graph: Graph, layers: list[Layer]) -> set[str]:
     """By their first outputs. Most of attention's probabilities are below half a step of INT8."""
 
+    @functools.cache
     def is_softmax(name: str) -> bool:
-        node = graph.producer.get(name)
-        if node is not None and is_op(node, "Cast", "Dropout", "Identity", "Reshape", "Transpose"):
+        if (node := graph.producer.get(name)) is None:
+            return False
+        if is_op(node, "Cast", "Dropout", "Identity", "Reshape", "Transpose"):
             return is_softmax(node.input[0])
-        return node is not None and is_op(node, "Softmax")
+        if is_op(node, "Mul", "Where"):  # A mask, or zeros for the rows that have no keys.
+            return any(map(is_softmax, node.input[-2:]))
+        return is_op(node, "Softmax")
 
     products = (layer.node for layer in layers if layer.weight is None)
     return {node.output[0] for node in products if any(map(is_softmax, node.input[:2]))}

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from quantd._client import Client, Session
 from quantd._errors import InvalidInputError
@@ -18,9 +18,10 @@ from quantd._files import PathLike
 from quantd._report import Report
 from quantd._tensors import Tensor
 from quantd.onnx._edit import Editor
-from quantd.onnx._job import Job, RunOptions, check_choice
+from quantd.onnx._job import Job, Remedies, RunOptions, check_choice
 from quantd.onnx._layers import Layer, Weight, nothing_to_quantize
 from quantd.onnx._model import Source
+from quantd.onnx._pairs import Nodes, Scale
 from quantd.onnx._placement import (
     Use,
     conv_outputs,
@@ -28,7 +29,7 @@ from quantd.onnx._placement import (
     residual_inputs,
     softmax_products,
 )
-from quantd.onnx._scales import Floats, least_weight_scales, storable
+from quantd.onnx._scales import Floats, bias_of, least_weight_scales, storable
 from quantd.onnx._smooth import smooth_inputs
 from quantd.onnx._weights import Sent
 
@@ -50,40 +51,24 @@ _FORMATS = {
 }
 # Without VNNI, x86 adds two products of a byte and a weight in 16 bits, and saturates.
 _MOST_REDUCED_CODE = 63
+_INT8_REMEDIES = Remedies(
+    for_kernels="its INT8 kernels saturate on x86 without VNNI, so there set reduce_range=True",
+    for_loss="set smooth=True, or min_output_sqnr",
+)
 _F16_SCALES = 19  # The first opset that has them.
+_SLIGHT_SHARE = 0.01  # Of a weight's range: a channel within it matters little.
 
 
-@dataclass(frozen=True)
-class _Nodes:
-    """Scales are of the tensor's own type, since a Cast beside a pair can prevent fusion."""
-
-    editor: Editor
-    type: int
-
-    def _grid(self, layer: str, scale: Floats, kind: int) -> list[str]:
-        stored = scale.astype(helper.tensor_dtype_to_np_dtype(kind))
-        grid = [self.editor.constant(layer, "scale", kind, stored)]
-        # ONNX Runtime's optimizer wrongly drops a Relu before a pair with an FP8 zero point.
-        if self.type == TensorProto.INT8:
-            zeros = np.zeros(scale.shape, np.int8)
-            grid.append(self.editor.constant(layer, "zero_point", self.type, zeros))
-        return grid
-
-    def pair(self, name: str, use: Use, scale: Floats) -> str:
-        grid = self._grid(use.observed, scale, use.type)
-        kind = {} if self.type == TensorProto.INT8 else {"output_dtype": self.type}
-        codes = self.editor.node("QuantizeLinear", [name, *grid], f"{name}_quantized", **kind)
-        return self.editor.node("DequantizeLinear", [codes, *grid], f"{name}_dequantized")
-
-    def weight(self, sent: Sent, weight: Weight, results: dict[str, Tensor]) -> str:
-        name, scale = sent.layer, results[f"{sent.layer}.scale"].numpy()
-        codes = sent.arranged(results[f"{name}.codes"].data.reshape(sent.shape), weight.order)
-        inputs = [
-            self.editor.constant(name, "quantized", self.type, codes),
-            *self._grid(name, scale, weight.tensor.data_type),
-        ]
-        axis = {"axis": weight.order.index(sent.order[0])} if scale.ndim else {}
-        return self.editor.node("DequantizeLinear", inputs, f"{name}_dequantized", **axis)
+def _allow_f16_scales(job: Job) -> bool:
+    if not any(layer.type == TensorProto.FLOAT16 for layer in job.layers):
+        return True
+    try:
+        job.raise_opset(_F16_SCALES)
+    except InvalidInputError:
+        note = f"has F32 scales and Casts, since ONNX cannot convert it to opset {_F16_SCALES}"
+        job.notes.add(note, job.model.proto.graph.name)
+        return False
+    return True
 
 
 class _Run:
@@ -94,46 +79,65 @@ class _Run:
         self._job, self._target, self._residuals = job, target, residuals
         self._format = _FORMATS[format]
         self._qdq = {"target": target, "exponent_bits": self._format.exponent_bits}
-        self._scales: dict[str, Floats] = {}  # Of activations.
+        self._has_f16_scales = _allow_f16_scales(job)
+        self._scales: dict[str, Scale] = {}  # Of activations.
+        self._scale_types: dict[str, int] = {}  # Of weights.
         self._with_outliers: set[str] = set()
         self._weights: list[tuple[Layer, Weight, Sent]] = []
         self._results: dict[str, Tensor] = {}
+        # Chosen now, since smoothing may change which branch of an Add is the longer.
+        self._residual_places: set[tuple[str, int]] = set()
+        if residuals not in (None, "none") and target != "onnx":
+            found = residual_inputs(job.graph, job.layers, job.excluded, str(residuals))
+            self._residual_places = {use.place for use in found}
+
+    def _scale(self, name: str, values: Floats, kind: int) -> Scale:
+        kind = kind if self._has_f16_scales else TensorProto.FLOAT
+        return Scale(storable(values, kind, name), kind)
 
     def _uses(self, in_float: frozenset[str]) -> list[Use]:
         if self._residuals is None:
             return []
-        graph, excluded = self._job.graph, self._job.excluded | in_float
+        graph, excluded = self._job.graph, self._job.excluded
         layers = [layer for layer in self._job.layers if layer.node.output[0] not in in_float]
         uses = list(layer_inputs(graph, layers))
-        if self._target != "onnx" and self._residuals != "none":
-            found = residual_inputs(graph, layers, excluded, self._residuals)
-            spared = self._with_outliers if self._residuals == "auto" else set()
-            uses += (use for use in found if use.observed not in spared)
+        spared = self._with_outliers if self._residuals == "auto" else set()
+        for use in residual_inputs(graph, layers, excluded, "both"):
+            if use.place in self._residual_places and use.observed not in spared:
+                uses.append(use)
         if self._target == "onnx" and self._format.type == TensorProto.INT8:
-            outputs = conv_outputs(graph, layers)
-            uses += (use for use in outputs if use.node.output[0] not in self._job.excluded)
-        return list({(use.node.output[0], use.index): use for use in uses}.values())
+            uses += (use for use in conv_outputs(graph, layers) if use.place[0] not in excluded)
+        return list({use.place: use for use in uses}.values())
 
     def choose_ranges(self, service: Session | Client, ranges: dict[str, Any]) -> None:
         types = {use.observed: use.type for use in self._uses(frozenset())}
         empty = {f"{name}.input": np.zeros(0, np.float32) for name in types}
         results = self._job.run(service, empty, [{"method": {"qdq": self._qdq | ranges}}])
         for name, kind in types.items():
-            self._scales[name] = storable(results[f"{name}.scale"].numpy(), kind, name)
+            self._scales[name] = self._scale(name, results[f"{name}.scale"].numpy(), kind)
 
     def smooth(self, session: Session, alpha: float | None) -> None:
         types = {use.observed: use.type for use in self._uses(frozenset())}
         for name, done in smooth_inputs(self._job, session, alpha).items():
             scale = np.array(done.amax / self._format.most_code)
-            self._scales[done.tensor] = storable(scale, types[name], name)
+            self._scales[done.tensor] = self._scale(name, scale, types[name])
             self._with_outliers.add(name)
             self._job.figures[done.tensor] = done.figures(self._job.figures[name])
 
     def _least_scales(self, layer: Layer, weight: Weight) -> Floats:
+        none = np.zeros(1, np.float32)
         if self._residuals is None or self._format.type != TensorProto.INT8:
-            return np.zeros(1, np.float32)
-        input_scale = float(self._scales[layer.node.input[1 - weight.index]])
-        return least_weight_scales(self._job.model, self._job.graph, layer, input_scale)
+            return none
+        if (bias := bias_of(self._job.model, self._job.graph, layer)) is None:
+            note = "its bias is computed, and may overflow INT32 (fold the model's constants first)"
+            self._job.notes.add(note, weight.tensor.name)
+            return none
+        scale = self._scales[layer.node.input[1 - weight.index]]
+        if (
+            scale.type != layer.type
+        ):  # Behind a Cast, no runtime takes the layer for an integer one.
+            return none
+        return least_weight_scales(bias, float(scale.values), layer.type)
 
     def _amax(
         self, sent: Sent, channels: int, floors: list[Floats], reduced: bool
@@ -142,16 +146,26 @@ class _Run:
         least = np.zeros(channels, np.float32)
         for floor in floors:
             least = np.maximum(least, floor if floor.size == channels else floor.max())
-        kind = sent.tensor.data_type
-        is_usual = kind == TensorProto.FLOAT and not reduced
-        if is_usual and not least.any():
+        kind = sent.tensor.data_type if self._has_f16_scales else TensorProto.FLOAT
+        self._scale_types[sent.layer] = kind
+        if kind == TensorProto.FLOAT and not reduced and not least.any():
             return None
         values = self._job.model.array(sent.tensor).transpose(sent.order)
         axes = tuple(range(channels > 1, values.ndim))
         most = np.float32(self._format.most_code)
         magnitudes = np.maximum(values.max(axes), -values.min(axes)).astype(np.float32).reshape(-1)
         own = magnitudes / (np.float32(_MOST_REDUCED_CODE) if reduced else most)
-        if not np.isfinite(own).all() or (is_usual and (own >= least).all()):
+        if not np.isfinite(own).all():
+            return None  # The service names the value.
+        is_costly = ((least > 2 * own) & (own > _SLIGHT_SHARE * own.max())).any()
+        if is_costly and kind == TensorProto.FLOAT16:
+            note = "has F32 scales and a Cast, or ONNX Runtime would overflow its bias in F16"
+            self._job.notes.add(note, sent.tensor.name)
+            kind = self._scale_types[sent.layer] = TensorProto.FLOAT
+            least[:] = 0
+        elif is_costly:
+            self._job.notes.add("has coarser scales, for its bias to fit INT32", sent.tensor.name)
+        if kind == TensorProto.FLOAT and not reduced and (own >= least).all():
             return None
         return storable(np.maximum(own, least), kind, sent.layer) * most
 
@@ -186,14 +200,18 @@ class _Run:
         self._results = job.run(service, tensors, rules)
 
     def edit(self, editor: Editor, in_float: frozenset[str]) -> None:
-        nodes = _Nodes(editor, self._format.type)
+        nodes = Nodes(editor, self._format.type)
         for use in self._uses(in_float):
             name = use.node.input[use.index]
             make = partial(nodes.pair, name, use, self._scales[use.observed])
             editor.replace(use.node, use.index, name, make)
         for layer, weight, sent in self._weights:
             if layer.node.output[0] not in in_float:
-                make = partial(nodes.weight, sent, weight, self._results)
+                scales = self._results[f"{sent.layer}.scale"].numpy()
+                scale = Scale(scales, self._scale_types[sent.layer])
+                make = partial(
+                    nodes.weight, sent, weight, self._results[f"{sent.layer}.codes"], scale
+                )
                 editor.replace(layer.node, weight.index, (sent.layer, weight.order), make)
 
 
@@ -257,8 +275,8 @@ def quantize(
         raise InvalidInputError("reduce_range is for INT8; leave it out")
 
     job = Job(model, output, _FORMATS[format].opset, exclude, options)
-    if any(layer.type == TensorProto.FLOAT16 for layer in job.layers):
-        job.raise_opset(_F16_SCALES)
+    if activations and format == "int8":
+        job.remedies = _INT8_REMEDIES
     if attention is False or (attention is None and smooth is not False):
         job.leave_in_float(softmax_products(job.graph, job.layers))
     run = _Run(job, format, target, residuals if activations else None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from quantd._errors import InvalidInputError
 from quantd.onnx._graph import Graph, is_op
@@ -34,27 +34,36 @@ def storable(scales: npt.NDArray[Any], kind: int, name: str) -> Floats:
     return np.where(nearest < scales, above, nearest).astype(np.float32)
 
 
-def _bias_name(graph: Graph, layer: Layer) -> str:
-    """Its own, or the one that a runtime will merge into it."""
-    node = layer.node
+def _bias_name(graph: Graph, node: NodeProto) -> str:
+    """Its own, or the one that a runtime will merge into a product. Empty if there is none."""
     if len(node.input) > 2 and node.input[2]:
         return str(node.input[2])
-    for reader in graph.consumers[node.output[0]]:
-        if is_op(reader, "Add") and len(graph.variables(reader)) == 1:
-            return next(str(name) for name in reader.input if name in graph.constants)
-    return ""
+    readers = graph.consumers[node.output[0]] if is_op(node, "Gemm", "MatMul") else []
+    while len(readers) == 1 and is_op(readers[0], "Identity", "Dropout"):
+        readers = graph.consumers[readers[0].output[0]]
+    if len(readers) != 1 or not is_op(readers[0], "Add", "Sum"):
+        return ""
+    return next((str(name) for name in readers[0].input if name in graph.constants), "")
 
 
-def least_weight_scales(model: Model, graph: Graph, layer: Layer, input_scale: float) -> Floats:
-    """For each of the bias's channels, or one for all.
+def bias_of(model: Model, graph: Graph, layer: Layer) -> Floats | None:
+    """Its magnitudes by channel, or a 0 if it has none. None if it is computed from constants."""
+    name = _bias_name(graph, layer.node)
+    if name not in graph.constants:
+        return np.zeros(1, np.float32)
+    while name in graph.producer and is_op(graph.producer[name], "Cast", "Identity"):
+        name = graph.producer[name].input[0]
+    if (stored := graph.stored(name)) is None:
+        return None if name in layer.node.input else np.zeros(1, np.float32)
+    values = np.atleast_1d(model.array(stored[0]).transpose(stored[1]))
+    if values.size != values.shape[-1] or not values.size:  # Such as a mask, which stays float.
+        return np.zeros(1, np.float32)
+    return np.nan_to_num(np.abs(values.astype(np.float32)), posinf=0).reshape(-1)
 
-    Integer kernels hold a bias as INT32, at the input's scale times the weight's. A channel with
+
+def least_weight_scales(bias: Floats, input_scale: float, kind: int) -> Floats:
+    """Integer kernels hold a bias as INT32, at the input's scale times the weight's. A channel with
     tiny weights, as a folded batch norm leaves, would get a scale at which its bias overflows.
     """
-    stored = graph.stored(_bias_name(graph, layer))
-    if stored is None or 0 in stored[0].dims:
-        return np.zeros(1, np.float32)
-    bias = np.atleast_1d(np.abs(model.array(stored[0]).transpose(stored[1]), dtype=np.float32))
-    most = np.nan_to_num(bias, posinf=0).reshape(-1, bias.shape[-1]).max(0)
-    of_bias = np.maximum(most / _MOST_BIAS_CODE[layer.type], _LEAST_BIAS_SCALE[layer.type])
-    return np.asarray(np.where(most > 0, of_bias / input_scale, 0), np.float32)
+    of_bias = np.maximum(bias.astype(np.float64) / _MOST_BIAS_CODE[kind], _LEAST_BIAS_SCALE[kind])
+    return np.asarray(np.where(bias > 0, of_bias / input_scale, 0), np.float32)

@@ -128,7 +128,7 @@ def _readers(job: Job) -> dict[str, list[tuple[Layer, Weight]]]:
     for layer in job.layers:
         if layer.weight is None or not reads_last_axis(layer):
             continue
-        if job.graph.is_private(layer.node, layer.weight.index):
+        if job.graph.is_private(layer.node, layer.weight.index, is_weight=True):
             found[layer.node.input[0]].append((layer, layer.weight))
         else:
             job.notes.add("not smoothed, since other nodes read it too", layer.weight.tensor.name)

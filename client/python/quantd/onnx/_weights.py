@@ -11,7 +11,8 @@ import numpy.typing as npt
 from onnx import TensorProto, helper
 
 from quantd._tensors import LazyTensor
-from quantd.onnx._layers import Weight
+from quantd.onnx._graph import Graph
+from quantd.onnx._layers import Notes, Weight, find_layers, reads_last_axis
 from quantd.onnx._model import Model
 
 
@@ -59,3 +60,12 @@ class Weights:
 
     def initializers(self, layers: Container[str]) -> set[str]:
         return {sent.tensor.name for sent in self._sent.values() if sent.layer in layers}
+
+
+def matrices_of(graph: Graph) -> Weights:
+    """With names that no option changes, since a session's Gram matrices go by them."""
+    weights = Weights()
+    for layer in find_layers(graph, set(), Notes()):
+        if layer.weight is not None and reads_last_axis(layer):
+            weights.add(layer.weight, per_channel=True)
+    return weights

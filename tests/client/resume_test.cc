@@ -196,14 +196,16 @@ TEST(RewriteTest, AFinishedCallIsMadeAgainIfAnUnfinishedOneReadsItsOutput) {
       *admission.add_outputs() = wire::MakeHeader(layer, "weight", values.dtype, values.shape);
       EXPECT_OK(rewrite.Declare(admission.outputs(), admission));
     }
-    rewrite.Skip(finished);
+    std::vector<bool> is_finished(3);
+    for (const size_t number : finished) is_finished[number] = true;
+    rewrite.Skip(is_finished);
     std::vector<size_t> calls;
     const auto run = [&](size_t number, const client::TensorTraffic&, const CallOptions&) {
       calls.push_back(number);
       return absl::OkStatus();
     };
     MemorySink output;
-    EXPECT_OK(rewrite.Run(output, rewrite.Result({}), run, 1, nullptr, {}));
+    EXPECT_OK(rewrite.Run(output, rewrite.Settle({}), run, 1, nullptr, {}));
     return calls;
   };
   EXPECT_THAT(made({0, 1}), ElementsAre(0, 2));

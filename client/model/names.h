@@ -16,8 +16,8 @@ using NameSet = absl::btree_set<absl::string_view>;
 class NameStore {
  public:
   NameStore() = default;
-  NameStore(NameStore&&) = default;
-  NameStore& operator=(NameStore&&) = default;
+  NameStore(NameStore&&) noexcept = default;
+  NameStore& operator=(NameStore&&) noexcept = default;
 
   absl::string_view Keep(absl::string_view name) {
     if (blocks_.empty() || blocks_.back().size() + name.size() > blocks_.back().capacity())

@@ -48,6 +48,7 @@ class TensorTable {
   };
 
   static v1::TensorHeader& HeaderIn(v1::TensorHeader& header) { return header; }
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is given only stored forms.
   static const v1::TensorHeader& HeaderIn(const v1::TensorHeader& header) { return header; }
   static v1::TensorHeader& HeaderIn(v1::Encoding& encoding) { return *encoding.mutable_tensor(); }
   static const v1::TensorHeader& HeaderIn(const v1::Encoding& encoding) {

@@ -147,7 +147,7 @@ class Real:
             "k_quant": peer.KQuantWeightOnlyQuantConfig,
             "hqq": lambda: peer.HQQWeightOnlyQuantConfig(32),
             "gptq": lambda: peer.GPTQWeightOnlyQuantConfig(
-                self.calibration, block_size=32, mse=True
+                self.calibration, block_size=32
             ),
         }[algorithm]()
         options = {"block_size": 32, "is_symmetric": symmetric, "algo_config": config}
@@ -197,8 +197,8 @@ def resnet18(folder, calibration, evaluation):
     return Real(path, _crops(seen, calibration, 0), _crops(unseen, evaluation, 1))
 
 
-def minilm(calibration, evaluation):
-    """A BERT of 6 layers, on windows of 64 tokens from the two halves of Python's help topics."""
+def minilm(calibration, evaluation, text=None):
+    """A BERT of 6 layers, on windows of 64 tokens from two halves of Python's help, or of `text`."""
     from pydoc_data.topics import topics
 
     from huggingface_hub import hf_hub_download
@@ -209,6 +209,7 @@ def minilm(calibration, evaluation):
     tokenizer.no_padding()
     tokenizer.enable_truncation(64)
     paragraphs = dict.fromkeys(p for key in sorted(topics) for p in topics[key].split("\n\n"))
+    paragraphs = text.splitlines() if text else paragraphs
     ids = [each.ids for each in tokenizer.encode_batch(list(paragraphs)) if len(each.ids) == 64]
 
     def batches(rows, count):

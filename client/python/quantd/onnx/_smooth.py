@@ -135,7 +135,9 @@ def _readers(job: Job) -> dict[str, list[tuple[Layer, Weight]]]:
     return found
 
 
-def _unit(job: Job, session: BaseSession, name: str, weights: Iterable[Weight]) -> _Unit:
+def _unit(
+    job: Job, session: BaseSession, name: str, weights: Iterable[Weight], headroom: bool
+) -> _Unit:
     try:
         seen = session.statistics(channels_of(name))
     except NotFoundError:
@@ -143,8 +145,11 @@ def _unit(job: Job, session: BaseSession, name: str, weights: Iterable[Weight]) 
             f'the session has no ranges for the channels of "{name}"; calibrate again in a new one'
         ) from None
     assert seen.sum_squares is not None
+    magnitudes = np.maximum(-seen.min, seen.max)
+    # Were each channel to fill the range just as it was seen, other data would be clipped, most of
+    # all where it was quiet. Outliers get next to no more.
     return _Unit(
-        np.maximum(-seen.min, seen.max),
+        np.hypot(magnitudes, np.median(magnitudes)) if headroom else magnitudes,
         (seen.sum_squares / seen.rows).astype(np.float32),
         [np.abs(job.model.array(w.tensor).transpose(_axes(w)), dtype=np.float32) for w in weights],
     )
@@ -171,7 +176,7 @@ def smooth_inputs(job: Job, session: BaseSession, alpha: float | None) -> dict[s
     """
     editor, done = Editor(job.model, job.graph), {}
     for name, readers in _readers(job).items():
-        unit = _unit(job, session, name, (weight for _, weight in readers))
+        unit = _unit(job, session, name, (weight for _, weight in readers), headroom=alpha is None)
         factors, layers = unit.factors(alpha), [layer for layer, _ in readers]
         if layers[0].type == TensorProto.FLOAT16:  # Powers of two, which round nothing.
             factors = np.exp2(np.rint(np.log2(factors)))

@@ -146,9 +146,7 @@ class Real:
             "default": lambda: peer.DefaultWeightOnlyQuantConfig(32, is_symmetric=symmetric),
             "k_quant": peer.KQuantWeightOnlyQuantConfig,
             "hqq": lambda: peer.HQQWeightOnlyQuantConfig(32),
-            "gptq": lambda: peer.GPTQWeightOnlyQuantConfig(
-                self.calibration, block_size=32
-            ),
+            "gptq": lambda: peer.GPTQWeightOnlyQuantConfig(self.calibration, block_size=32),
         }[algorithm]()
         options = {"block_size": 32, "is_symmetric": symmetric, "algo_config": config}
         quantizer = peer.MatMulNBitsQuantizer(onnx.load(self.path), **options)
@@ -198,7 +196,7 @@ def resnet18(folder, calibration, evaluation):
 
 
 def minilm(calibration, evaluation, text=None):
-    """A BERT of 6 layers, on windows of 64 tokens from two halves of Python's help, or of `text`."""
+    """A BERT of 6 layers, on windows of 64 tokens from two halves of Python's help, or `text`."""
     from pydoc_data.topics import topics
 
     from huggingface_hub import hf_hub_download

@@ -101,11 +101,16 @@ def test_each_target_gets_its_pairs_and_weights(
 
     floats, stored = initializers(source), {t.name: t for t in model.graph.initializer}
     assert report.data["unquantized"] == ["bias", "offsets"]
-    assert not any(np.any(v) for k, v in initializers(model).items() if "zero_point" in k)
+    is_unsigned = (target, format) == ("onnx", "int8")
+    for name, values in initializers(model).items():
+        if "zero_point" in name:
+            assert np.all(values == 128 * (is_unsigned and len(name.split("_")[0]) > 1))
     per_channel = format == "int8" or target == "onnx"
     for name, axis in {"conv": 0, "grouped": 0, "rows": 0, "columns": 1, "last": 1}.items():
         assert name not in stored
-        assert stored[f"{name}_quantized"].data_type == CODE_TYPES[format]
+        assert stored[f"{name}_quantized"].data_type == (
+            TensorProto.UINT8 if is_unsigned else CODE_TYPES[format]
+        )
         options = {**qdq, "target": "onnx"} | ({"axis": axis} if per_channel else {})
         recipe = {"rules": [{"match": ".*", "method": {"qdq": options}}]}
         emulated = session.quantize({"w.weight": floats[name]}, recipe)
@@ -262,14 +267,19 @@ def test_a_clip_between_convolutions_survives(convert, format):
         ("p = Gemm(x, w) a = Sum(p, b) y = MatMul(a, v)", (16, 8), (8, 8), 1),
     ],
 )
-def test_a_channel_with_tiny_weights_keeps_its_bias(convert, body, x, w, axis, tiny, dtype):
+def test_a_channel_with_tiny_weights_keeps_its_bias(convert, output, body, x, w, axis, tiny, dtype):
     kind = ("float" if dtype is np.float32 else "float16") + str(list(x))
     source = parse(f"({kind} x) => ({kind} y) {{ {body} }}", dtype=dtype, v=w)
     weight = noise(*w)
     np.moveaxis(weight, axis, 0)[3] *= tiny
     for name, values in {"w": weight, "b": np.full(8, 5)}.items():
         source.graph.initializer.append(onnx.numpy_helper.from_array(values.astype(dtype), name))
-    convert(source, noise(*x, dtype=dtype), 33, target="onnx")
+    x = noise(*x, dtype=dtype)
+    for unsigned_weights in (False, None):
+        model, _ = convert(source, x, 33, target="onnx", unsigned_weights=unsigned_weights)
+    got = default_session(output).run(None, {"x": x})[0]
+    assert sqnr(runtime(source).run(None, {"x": x})[0], got) > 33
+    assert initializers(model)["w_quantized"].dtype == np.uint8
 
 
 def test_a_mask_is_not_taken_for_a_bias(convert):

@@ -199,8 +199,8 @@ class _Run:
         ]
         self._results = job.run(service, tensors, rules)
 
-    def edit(self, editor: Editor, in_float: frozenset[str]) -> None:
-        nodes = Nodes(editor, self._format.type)
+    def edit(self, editor: Editor, in_float: frozenset[str], unsigned_weights: bool) -> None:
+        nodes = Nodes(editor, self._format.type, unsigned_weights)
         for use in self._uses(in_float):
             name = use.node.input[use.index]
             make = partial(nodes.pair, name, use, self._scales[use.observed])
@@ -237,6 +237,7 @@ def quantize(
     smooth: bool | float = False,
     attention: bool | None = None,
     reduce_range: bool = False,
+    unsigned_weights: bool | None = None,
     exclude: Sequence[str] = (),
     external_data: bool = False,
     **options: Unpack[RunOptions],
@@ -247,8 +248,9 @@ def quantize(
     `activations`, only weights are quantized, and a client will do. `residuals` says which inputs
     of residual Adds the TensorRT targets quantize. `smooth` is for SmoothQuant: True, or its alpha.
     `attention` is whether to quantize products of a Softmax's result: by default, unless smoothing.
-    `reduce_range` gives INT8 weights 7 bits, for x86 without VNNI. The report's layers are named
-    after tensors.
+    `reduce_range` gives INT8 weights 7 bits, for x86 without VNNI. For the target "onnx" they are
+    otherwise `unsigned_weights`, which are right there too. The report's layers are named after
+    tensors.
     """
     check_choice("format", format, list(_FORMATS))
     check_choice("target", target, ["tensorrt", "tensorrt_rtx", "onnx"])
@@ -273,6 +275,11 @@ def quantize(
         raise InvalidInputError("smoothing helps only INT8 activations; leave `smooth` out")
     if reduce_range and format != "int8":
         raise InvalidInputError("reduce_range is for INT8; leave it out")
+    can_be_unsigned = (target, format) == ("onnx", "int8")
+    if unsigned_weights and not can_be_unsigned:
+        raise InvalidInputError('unsigned_weights are for INT8 and the target "onnx"; leave it out')
+    if unsigned_weights is None:
+        unsigned_weights = can_be_unsigned and activations and not reduce_range
 
     job = Job(model, output, _FORMATS[format].opset, exclude, options)
     if activations and format == "int8":
@@ -286,4 +293,4 @@ def quantize(
     if smooth is not False and isinstance(service, Session):
         run.smooth(service, alpha)
     run.quantize_weights(service, reduce_range)
-    return job.save(run.edit, external_data)
+    return job.save(partial(run.edit, unsigned_weights=unsigned_weights), external_data)

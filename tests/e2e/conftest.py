@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from safetensors.numpy import save_file
 
 ROOT = Path(__file__).parents[2]
 GRPC_LOG = re.compile(r"[EWI]\d{4} ")  # Such as of a failed handshake.
@@ -102,3 +103,13 @@ def protocol(build, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         yield lambda name: importlib.import_module(f"quantd.v1.{name}")
+
+
+@pytest.fixture
+def make_net(quantctl):
+    def run(tensors, *options, output="net.nnue", status=0):
+        save_file(tensors, "trainer.safetensors")
+        arguments = ["trainer.safetensors", "--recipe", "nnue", "-o", output, *options]
+        return quantctl("quantize", *arguments, status=status)
+
+    return run

@@ -45,16 +45,6 @@ def official(tmp_path_factory):
     return net
 
 
-@pytest.fixture
-def make_net(quantctl):
-    def run(tensors, *options, output="net.nnue", status=0):
-        save_file(tensors, "trainer.safetensors")
-        arguments = ["trainer.safetensors", "--recipe", "nnue", "-o", output, *options]
-        return quantctl("quantize", *arguments, status=status)
-
-    return run
-
-
 def test_the_engines_own_net_comes_back_byte_for_byte(quantctl, server, official):
     quantctl("dequantize", official, "-o", "floats.safetensors")
     done = quantctl("quantize", "floats.safetensors", "--recipe", "nnue", "-o", "again.nnue")

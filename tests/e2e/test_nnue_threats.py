@@ -82,16 +82,6 @@ def checkpoint(engine, l1=4):
     return {name: np.float32(random.uniform(-0.45, 0.45, shape)) for name, shape in shapes.items()}
 
 
-@pytest.fixture
-def quantize(quantctl):
-    def run(tensors, *options, output="net.nnue", status=0):
-        save_file(tensors, "trainer.safetensors")
-        arguments = ["trainer.safetensors", "--recipe", "nnue", "-o", output, *options]
-        return quantctl("quantize", *arguments, status=status)
-
-    return run
-
-
 @each_format
 def test_a_net_comes_back_byte_for_byte(quantctl, engine):
     net = random_net(engine)
@@ -123,9 +113,9 @@ def test_a_development_net_is_refused_by_its_size(quantctl):
         ("SFNNv16", [256, 128, 16384, 64, 8192, 128, 16384]),
     ],
 )
-def test_each_tensor_has_its_architectures_scale(quantize, engine, scales):
+def test_each_tensor_has_its_architectures_scale(make_net, engine, scales):
     tensors = checkpoint(engine)
-    quantize(tensors, output="raw.safetensors")
+    make_net(tensors, output="raw.safetensors")
     codes = load_file("raw.safetensors")
     threats = tensors["input.weight" if engine == "18" else "input.features.0.weight"]
     threats = threats[: FORMATS[engine][1][0]]
@@ -141,9 +131,9 @@ def test_each_tensor_has_its_architectures_scale(quantize, engine, scales):
         assert np.array_equal(codes[name], np.rint(floats * np.float32(scale))), name
 
 
-def test_twelve_planes_become_eleven_and_sets_go_by_their_rows(quantize):
+def test_twelve_planes_become_eleven_and_sets_go_by_their_rows(make_net):
     tensors = checkpoint("SFNNv16")
-    quantize(tensors, output="raw.safetensors")
+    make_net(tensors, output="raw.safetensors")
     planes = tensors["input.features.2.weight"].reshape(32, 768, 12)
     planes = (planes + tensors["input.features.2.virtual_weight"]).reshape(32, 12, 64, 12)
     for bucket in range(32):
@@ -152,29 +142,29 @@ def test_twelve_planes_become_eleven_and_sets_go_by_their_rows(quantize):
     wanted = np.delete(planes, 10, 1).reshape(FEATURES, 12)[:, :4]
     assert np.array_equal(load_file("raw.safetensors")["input.weight"], np.rint(wanted * 256))
 
-    quantize(tensors, output="usual.nnue")
+    make_net(tensors, output="usual.nnue")
     swap = {"features.0.": "features.2.", "features.2.": "features.0."}
     moved = {
         "model." + (name[:6] + swap.get(name[6:17], name[6:17]) + name[17:]): tensor
         for name, tensor in tensors.items()
     }
-    done = quantize(moved | {"jitter_buffer_value": np.zeros(1, np.float32)})
+    done = make_net(moved | {"jitter_buffer_value": np.zeros(1, np.float32)})
     assert Path("net.nnue").read_bytes() == Path("usual.nnue").read_bytes()
     assert "no place" not in done.stderr
 
     tensors["input.features.0.weight"] = tensors["input.features.0.weight"][:-1]
-    assert "has shape [59807, 12]" in quantize(tensors, status=1).stderr
-    done = quantize(checkpoint("SFNNv16"), "--engine", "18", status=1)
+    assert "has shape [59807, 12]" in make_net(tensors, status=1).stderr
+    done = make_net(checkpoint("SFNNv16"), "--engine", "18", status=1)
     assert "choose the engine SFNNv16" in done.stderr
 
 
-def test_the_bound_adds_the_worst_128_of_each_set(quantize):
+def test_the_bound_adds_the_worst_128_of_each_set(make_net):
     tensors = {name: np.zeros_like(x) for name, x in checkpoint("SFNNv16").items()}
     tensors["input.features.0.weight"][:200, 0] = 10 / 256
     tensors["input.features.0.weight"][7, 0] = 1  # It saturates.
     tensors["input.features.1.weight"][:5, 0] = 3 / 256
     tensors["input.features.1.weight"][:300, 1] = -2 / 256
-    quantize(tensors, "--report", "report.json")
+    make_net(tensors, "--report", "report.json")
     report = json.loads(Path("report.json").read_text())
     reach = [int(report["nnue"][f"accumulator_{end}"]) for end in ("min", "max")]
     assert reach == [-2 * 128, 127 + 127 * 10 + 5 * 3]
@@ -183,12 +173,12 @@ def test_the_bound_adds_the_worst_128_of_each_set(quantize):
 
 
 @each_format
-def test_compensating_helps_where_inputs_are_correlated(quantize, engine):
+def test_compensating_helps_where_inputs_are_correlated(make_net, engine):
     random = np.random.default_rng(2)
     inputs = (random.normal(size=(8000, 6)) @ random.normal(0, 0.1, (6, 64)) + 0.2).clip(0, 0.99)
     save_file({"inputs": np.float32(inputs), "stacks": np.arange(8000) % 8}, "sample.safetensors")
     tensors = checkpoint(engine, 64)
     tensors[f"{L1}.weight"] /= 3
-    quantize(tensors, "--sample", "sample.safetensors", "--report", "report.json")
+    make_net(tensors, "--sample", "sample.safetensors", "--report", "report.json")
     figures = json.loads(Path("report.json").read_text())["nnue"]["evaluation"]
     assert int(figures["held_out"]) == 1000 and figures["error"] < 0.8 * figures["nearest_error"]

@@ -21,10 +21,18 @@ from quantd.onnx._check import Check
 from quantd.onnx._edit import Editor
 from quantd.onnx._fewest import fewest_in_float
 from quantd.onnx._graph import Graph, label
-from quantd.onnx._layers import FLOAT_TYPES, Notes, excluded_nodes, find_layers
+from quantd.onnx._layers import (
+    FLOAT_TYPES,
+    Layer,
+    Notes,
+    Weight,
+    excluded_nodes,
+    find_layers,
+    nothing_to_quantize,
+)
 from quantd.onnx._model import Model, Source
 from quantd.onnx._opset import raise_opset
-from quantd.onnx._weights import Weights
+from quantd.onnx._weights import Sent, Weights
 
 # Quantizes all but the nodes whose first outputs it is given.
 Edit = Callable[[Editor, frozenset[str]], None]
@@ -122,6 +130,26 @@ class Job:
         self.graph = Graph(model.proto)
         self.excluded = excluded_nodes(self.graph, self._exclude) | self._also_excluded
         self.layers = find_layers(self.graph, self.excluded, self.notes)
+
+    def weights_in_groups(
+        self, group_size: int, unsuitable: str, suits: Callable[[Layer], bool] = lambda _: True
+    ) -> list[tuple[Layer, Weight, Sent]]:
+        """Those whose input channels fall into such groups. Each other layer gets a note."""
+        chosen = []
+        for layer in self.layers:
+            if (weight := layer.weight) is None:
+                continue
+            if weight.axes is None or not suits(layer):
+                reason = unsuitable
+            elif (inputs := weight.shape[weight.axes[1]]) % group_size:
+                reason = f"group_size {group_size} does not divide {inputs} input channels"
+            else:
+                chosen.append((layer, weight, self.weights.add(weight, per_channel=True)))
+                continue
+            self.notes.add(f"left in float, since {reason}", label(layer.node))
+        if not chosen:
+            raise nothing_to_quantize(self.notes)
+        return chosen
 
     def run(
         self, service: Client | Session, tensors: Mapping[str, Any], rules: list[dict[str, Any]]

@@ -21,9 +21,8 @@ from quantd._files import PathLike, check_output, staged
 from quantd._report import Report
 from quantd._tensors import Tensor
 from quantd.onnx._edit import Editor
-from quantd.onnx._graph import label
 from quantd.onnx._job import Job, RunOptions, check_choice
-from quantd.onnx._layers import Layer, Weight, nothing_to_quantize, reads_last_axis
+from quantd.onnx._layers import Weight, reads_last_axis
 from quantd.onnx._model import Source
 from quantd.onnx._nbits import GROUP_SIZES, Blocks, put_matmul_nbits
 from quantd.onnx._weights import Sent
@@ -111,24 +110,6 @@ def _foldable(editor: Editor, lpbq: _Lpbq, weight: Weight) -> str:
 _FORMS = {"qualcomm": _chained, "onnxruntime": _foldable, "tensorrt": _blockwise}
 
 
-def _select(job: Job, group_size: int) -> list[tuple[Layer, Weight, Sent]]:
-    chosen = []
-    for layer in job.layers:
-        if (weight := layer.weight) is None:
-            continue
-        if weight.axes is None:
-            reason = "the weight is the first operand or not a matrix"
-        elif (inputs := weight.shape[weight.axes[1]]) % group_size:
-            reason = f"group_size {group_size} does not divide {inputs} input channels"
-        else:
-            chosen.append((layer, weight, job.weights.add(weight, per_channel=True)))
-            continue
-        job.notes.add(f"left in float, since {reason}", label(layer.node))
-    if not chosen:
-        raise nothing_to_quantize(job.notes)
-    return chosen
-
-
 def _rounded_as_aimet(
     job: Job, results: dict[str, Tensor], sent: Sent, group_size: int, quant_min: int
 ) -> tuple[_Lpbq, bool]:
@@ -186,7 +167,7 @@ def quantize_lpbq(
     check_choice("quant_min", quant_min, [-8, -7])
     check_choice("encodings_version", encodings_version, _encodings.VERSIONS)
     job = Job(model, output, _OPSET, exclude, options)
-    chosen = _select(job, group_size)
+    chosen = job.weights_in_groups(group_size, "the weight is the first operand or not a matrix")
     unique = list({sent.layer: sent for _, _, sent in chosen}.values())
     if encodings is not None:
         _check_encodings(job, encodings, output, unique)

@@ -16,9 +16,9 @@ from quantd._files import PathLike
 from quantd._report import Report
 from quantd._tensors import Tensor
 from quantd.onnx._edit import Editor
-from quantd.onnx._graph import attribute, label
+from quantd.onnx._graph import attribute
 from quantd.onnx._job import Job, RunOptions, check_choice
-from quantd.onnx._layers import Layer, Weight, nothing_to_quantize, reads_last_axis
+from quantd.onnx._layers import Layer, reads_last_axis
 from quantd.onnx._model import Source
 from quantd.onnx._weights import Sent, matrices_of
 
@@ -95,25 +95,6 @@ def put_matmul_nbits(editor: Editor, layer: Layer, blocks: Blocks, int8_products
     editor.substitute(node, result)
 
 
-def _select(job: Job, group_size: int) -> list[tuple[Layer, Sent]]:
-    chosen = []
-    for layer in job.layers:
-        weight: Weight | None = layer.weight
-        if weight is None:
-            continue
-        if weight.axes is None or not reads_last_axis(layer):
-            reason = "MatMulNBits multiplies only the last axis of an activation by a matrix"
-        elif (inputs := weight.shape[weight.axes[1]]) % group_size:
-            reason = f"group_size {group_size} does not divide {inputs} input channels"
-        else:
-            chosen.append((layer, job.weights.add(weight, per_channel=True)))
-            continue
-        job.notes.add(f"left in float, since {reason}", label(layer.node))
-    if not chosen:
-        raise nothing_to_quantize(job.notes)
-    return chosen
-
-
 def _check_grams(session: Session, layers: Sequence[str]) -> None:
     entries = [entry for entry in session.entries() if entry["key"]["role"] == "ROLE_GRAM"]
     known = {name for entry in entries for name in (entry["key"]["layer"], *entry["aliases"])}
@@ -161,8 +142,9 @@ def quantize_nbits(
         )
     job = Job(model, output, _OPSET, exclude, options)
     job.weights = matrices_of(job.graph)
-    chosen = _select(job, group_size)
-    unique = {sent.layer: sent for _, sent in chosen}
+    unsuitable = "MatMulNBits multiplies only the last axis of an activation by a matrix"
+    chosen = job.weights_in_groups(group_size, unsuitable, suits=reads_last_axis)
+    unique = {sent.layer: sent for _, _, sent in chosen}
     tensors: dict[str, Any] = {
         f"{name}.weight": sent.lazy(job.model, sent.shape) for name, sent in unique.items()
     }
@@ -185,7 +167,7 @@ def quantize_nbits(
         raise
 
     def edit(editor: Editor, in_float: frozenset[str]) -> None:
-        for layer, sent in chosen:
+        for layer, _, sent in chosen:
             if layer.node.output[0] not in in_float:
                 blocks = _blocks(results, sent, bits, group_size, zero_points)
                 put_matmul_nbits(editor, layer, blocks, int8_products)

@@ -116,7 +116,12 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientO
 }
 
 Client::Client(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options)
-    : connection_(std::make_shared<client::Connection>(std::move(channel), options)) {}
+    : Client(std::move(channel), options, nullptr) {}
+
+Client::Client(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options,
+               std::shared_ptr<wire::DirectCalls> direct)
+    : connection_(
+          std::make_shared<client::Connection>(std::move(channel), options, std::move(direct))) {}
 
 absl::StatusOr<Session> Client::OpenSession(const std::string& name,
                                             const v1::SessionOptions& options,

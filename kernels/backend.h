@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -51,6 +52,12 @@ class Stream {
   // Device memory for this step, or null if `host` is empty. It is in `host`
   // once the step has been awaited.
   virtual void* Out(MutableBytes host) = 0;
+
+  // Host memory of that size, which the next In or Write takes without copying it first. Empty if
+  // there is none, or no such copy to save.
+  virtual MutableBytes Staging(int64_t /*bytes*/) { return {}; }
+  // The CUDA device whose memory it works in. None if that is the host's.
+  virtual std::optional<int> gpu() const { return std::nullopt; }
 
   // Fails with Unimplemented if the backend lacks the operation.
   virtual void Run(const Op& op) = 0;

@@ -25,6 +25,8 @@ class ForwardingStream : public Stream {
   void Read(const void* device, MutableBytes host) override { inner_.Read(device, host); }
   const void* In(Bytes host) override { return inner_.In(host); }
   void* Out(MutableBytes host) override { return inner_.Out(host); }
+  MutableBytes Staging(int64_t bytes) override { return inner_.Staging(bytes); }
+  std::optional<int> gpu() const override { return inner_.gpu(); }
   void Run(const Op& op) override { inner_.Run(op); }
   void Submit() override { inner_.Submit(); }
   absl::Status Await(int pending) override { return inner_.Await(pending); }

@@ -23,7 +23,7 @@ set_source_files_properties(${sources} PROPERTIES
   SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-w;-O1;$<$<BOOL:${QUANTD_FUZZ}>:-fno-sanitize=undefined,fuzzer-no-link>")
 
 quantd_library(quantd_proto bounds.cc scheme.cc statistics.cc units.cc wire.cc transport/chunk_reader.cc
-  transport/security.cc ${sources} ${headers})
+  transport/payloads.cc transport/security.cc ${sources} ${headers})
 target_include_directories(quantd_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(quantd_proto PUBLIC quantd_kernels absl::time protobuf::libprotobuf
                                           gRPC::grpc++

@@ -1,7 +1,6 @@
 #include "proto/bounds.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -69,22 +68,25 @@ void AppendBeyond(const std::vector<float>& ends, float sign, absl::string_view 
   Levels levels{};
   std::memcpy(&levels, side.data(), sizeof levels);
   const auto* codes = reinterpret_cast<const uint8_t*>(side.data()) + sizeof levels;
-  constexpr size_t kRun = 1024;
-  std::array<uint32_t, kRun> indices{};
-  std::array<Point, kRun> points{};
+  constexpr size_t kRun = 8192;
+  uint32_t indices[kRun];
+  Point points[kRun];
   for (size_t first = 0; first < ends.size(); first += kRun) {
     const auto run = std::span(ends).subspan(first, std::min(kRun, ends.size() - first));
-    const size_t count = kernels::FindAboveLevels(run, sign, codes + first, levels, indices.data());
+    const size_t count = kernels::FindAboveLevels(run, sign, codes + first, levels, indices);
     for (size_t i = 0; i < count; ++i)
       points[i] = {static_cast<uint16_t>(first + indices[i]), run[indices[i]]};
-    out.append(reinterpret_cast<const char*>(points.data()), count * sizeof(Point));
+    out.append(reinterpret_cast<const char*>(points), count * sizeof(Point));
   }
 }
 
-Point PointAt(absl::string_view points, size_t offset) {
-  Point point{};
-  std::memcpy(&point, points.data() + offset, sizeof point);
-  return point;
+// A field at a time: reading one back from a copy of the whole would stall.
+std::pair<int, float> PointAt(absl::string_view points, size_t offset) {
+  uint16_t channel = 0;
+  float value = 0;
+  std::memcpy(&channel, points.data() + offset, sizeof channel);
+  std::memcpy(&value, points.data() + offset + sizeof channel, sizeof value);
+  return {channel, value};
 }
 
 }  // namespace
@@ -114,9 +116,7 @@ std::optional<std::string> PointsBeyond(const Statistics& statistics, absl::stri
 
 absl::Status CheckPoints(absl::string_view points, int64_t width) {
   for (size_t offset = 0; offset < points.size(); offset += sizeof(Point)) {
-    const Point point = PointAt(points, offset);
-    const int channel = point.channel;
-    const float value = point.value;
+    const auto [channel, value] = PointAt(points, offset);
     if (channel < width && std::isfinite(value)) continue;
     return Invalid("a point has the value %g for channel %d of %d; correct the reduction", value,
                    channel, width);
@@ -126,9 +126,7 @@ absl::Status CheckPoints(absl::string_view points, int64_t width) {
 
 void Widen(absl::string_view points, Statistics& statistics) {
   for (size_t offset = 0; offset < points.size(); offset += sizeof(Point)) {
-    const Point point = PointAt(points, offset);
-    const int channel = point.channel;
-    const float value = point.value;
+    const auto [channel, value] = PointAt(points, offset);
     // Adding zero turns -0 into +0, as merging does.
     statistics.min[channel] = std::min(statistics.min[channel], value) + 0.0F;
     statistics.max[channel] = std::max(statistics.max[channel], value) + 0.0F;

@@ -16,6 +16,7 @@
 #include "server/acceptor.h"
 #include "server/backends.h"
 #include "server/listening.h"
+#include "server/rpc/direct_service.h"
 #include "server/rpc/service.h"
 
 namespace quantd::server {
@@ -144,6 +145,7 @@ struct Server::Parts {
   std::stop_source draining;
   grpc::ResourceQuota grpc_quota;
   std::unique_ptr<Service> service;
+  std::shared_ptr<DirectService> direct;
   std::unique_ptr<grpc::Server> grpc;
   std::unique_ptr<Listener> listener;
   std::unique_ptr<Acceptor> acceptor;
@@ -192,6 +194,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   auto serve = ConfigureListening(options, builder);
   own.service = std::make_unique<Service>(options, *own.resources, *own.tokens, own.log,
                                           own.draining.get_token(), builder);
+  own.direct =
+      std::make_shared<DirectService>(*own.resources, *own.tokens, own.draining.get_token());
   own.grpc = builder.BuildAndStart();
   if (own.grpc == nullptr)
     return absl::InternalError("gRPC would not start; see what it has logged");
@@ -247,6 +251,7 @@ void Server::Drain() {
   if (parts_->acceptor != nullptr) parts_->acceptor->Stop();
   parts_->grpc->Shutdown(absl::ToChronoTime(deadline));
   parts_->service->Stop();
+  parts_->direct->Stop(deadline);
   parts_->StopChores();
   parts_->log.Write(LogLevel::kInfo, "stopped");
 }
@@ -281,5 +286,7 @@ std::shared_ptr<grpc::Channel> Server::InProcessChannel() {
   arguments.SetMaxReceiveMessageSize(wire::kMaxMessageBytes);
   return parts_->grpc->InProcessChannel(arguments);
 }
+
+std::shared_ptr<wire::DirectCalls> Server::direct_calls() const { return parts_->direct; }
 
 }  // namespace quantd::server

@@ -19,6 +19,10 @@ namespace quantd::kernels {
 class Backend;
 }
 
+namespace quantd::wire {
+class DirectCalls;
+}
+
 namespace quantd::server {
 
 struct ServerOptions {
@@ -86,6 +90,8 @@ class Server {
   const std::string& address() const;
   // A channel that needs no socket. It must not be used once the server is gone.
   std::shared_ptr<grpc::Channel> InProcessChannel();
+  // For a client on that channel, whose tensors then need no messages.
+  std::shared_ptr<wire::DirectCalls> direct_calls() const;
 
  private:
   struct Parts;

@@ -146,7 +146,8 @@ absl::StatusOr<Client> Service::Connect(bool sessions) {
     std::cerr << "quantctl: warning: " << warning << "\n";
   // Nothing comes back in this process: a full disk stays full.
   return Client(server_->InProcessChannel(),
-                {.retry_for = std::min(options.retry_for, absl::Seconds(2))});
+                {.retry_for = std::min(options.retry_for, absl::Seconds(2))},
+                server_->direct_calls());
 }
 
 absl::Status RunObserve(Service& service, ObserveCommand command) {

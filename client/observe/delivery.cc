@@ -7,6 +7,7 @@
 #include "kernels/base/status.h"
 #include "proto/bounds.h"
 #include "proto/statistics.h"
+#include "proto/transport/payloads.h"
 #include "proto/wire.h"
 
 namespace quantd::client {
@@ -25,7 +26,8 @@ Outbox::Delivery::Delivery(Outbox& outbox, grpc::ClientContext& context,
     : box_(outbox),
       context_(context),
       stop_(stop),
-      stream_(outbox.connection_->stub().Observe(&context)) {}
+      stream_(outbox.connection_->OpenStream<v1::ObserveResponse>(
+          "/quantd.v1.QuantizationService/Observe", context)) {}
 
 absl::Status Outbox::Delivery::Run() {
   absl::Status own = Open();
@@ -53,7 +55,7 @@ absl::Status Outbox::Delivery::Open() {
   *request.mutable_open() = box_.open_;
   lock.unlock();
   v1::ObserveResponse response;
-  opened_ = stream_->Write(request) && stream_->Read(&response);
+  opened_ = stream_->Write(wire::Serialized(request)) && stream_->Read(&response);
   if (!opened_) return absl::OkStatus();
   RETURN_IF_ERROR(FailureIn(response));
   gives_bounds_ = response.gives_bounds();
@@ -132,7 +134,15 @@ absl::Status Outbox::Delivery::Send() {
 }
 
 bool Outbox::Delivery::Write(const v1::ObserveRequest& request) {
-  const auto bytes = static_cast<int64_t>(request.ByteSizeLong());
+  return WritePaced(wire::Serialized(request));
+}
+
+bool Outbox::Delivery::WriteData(SharedBytes data) {
+  return WritePaced(wire::DataMessage(wire::SliceOf(std::move(data))));
+}
+
+bool Outbox::Delivery::WritePaced(const grpc::ByteBuffer& request) {
+  const auto bytes = static_cast<int64_t>(request.Length());
   std::unique_lock lock(box_.mutex_);
   const auto has_room = [&] {
     const int64_t ahead = written_ - consumed_;
@@ -147,23 +157,24 @@ bool Outbox::Delivery::Write(const v1::ObserveRequest& request) {
 
 absl::StatusOr<bool> Outbox::Delivery::WriteRaw(const Message& message) {
   if (!Write(message.header)) return false;
-  for (const v1::ObserveRequest& chunk : message.chunks) {
-    if (!Write(chunk)) return false;
+  for (const SharedBytes& chunk : message.chunks) {
+    if (!WriteData(chunk)) return false;
   }
-  v1::ObserveRequest chunk;
   for (int64_t offset = 0; message.chunks.empty() && offset < message.bytes;
        offset += wire::kChunkBytes) {
     std::unique_lock lock(box_.lending_);
     if (message.lent == nullptr) return absl::AbortedError("the batch was withdrawn");
-    RETURN_IF_ERROR(ReadChunk(*message.lent, offset, message.bytes, chunk));
+    ASSIGN_OR_RETURN(const SharedBytes chunk,
+                     box_.pool_.Read(*message.lent, offset, message.bytes));
     lock.unlock();
-    if (!Write(chunk)) return false;
+    if (!WriteData(chunk)) return false;
   }
   return true;
 }
 
 bool Outbox::Delivery::WriteReduced(Message& message) {
-  v1::ObserveRequest request = message.header;
+  v1::ObserveRequest& request = message.header;  // No other thread reads its parts.
+  for (v1::Batch::Part& part : *request.mutable_batch()->mutable_parts()) part.clear_points();
   Points points(message.reduced.size());
   // If its points did not get through, they may be the cause.
   if (gives_bounds_ && !message.went_as_points &&
@@ -173,7 +184,8 @@ bool Outbox::Delivery::WriteReduced(Message& message) {
       std::ranges::any_of(points, [](const auto& each) { return each.has_value(); });
   if (!Write(request)) return false;
 
-  std::string& chunk = *request.mutable_data();
+  std::string chunk;
+  const auto write_chunk = [&] { return WriteData(SharedBytes::Of(std::exchange(chunk, {}))); };
   for (size_t part = 0; part < points.size(); ++part) {
     const std::string data =
         points[part] ? *std::move(points[part]) : wire::StatisticsData(message.reduced[part]);
@@ -182,11 +194,11 @@ bool Outbox::Delivery::WriteReduced(Message& message) {
       chunk.append(piece.data(), piece.size());
       rest.remove_prefix(piece.size());
       if (std::ssize(chunk) < wire::kChunkBytes) continue;
-      if (!Write(request)) return false;
-      chunk.clear();
+      if (!write_chunk()) return false;
+      chunk.reserve(wire::kChunkBytes);
     }
   }
-  return chunk.empty() || Write(request);
+  return chunk.empty() || write_chunk();
 }
 
 bool Outbox::Delivery::FindPoints(const Message& message, v1::Batch& header, Points& points) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/sync_stream.h>
 
 #include <optional>
@@ -24,6 +25,8 @@ class Outbox::Delivery {
   absl::Status Send();
   // These return false once the stream has ended.
   bool Write(const v1::ObserveRequest& request);
+  bool WriteData(SharedBytes data);
+  bool WritePaced(const grpc::ByteBuffer& request);
   absl::StatusOr<bool> WriteRaw(const Message& message);
   bool WriteReduced(Message& message);
   bool FindPoints(const Message& message, v1::Batch& header, Points& points);
@@ -31,7 +34,7 @@ class Outbox::Delivery {
   Outbox& box_;
   grpc::ClientContext& context_;
   const std::stop_token& stop_;
-  const std::unique_ptr<grpc::ClientReaderWriter<v1::ObserveRequest, v1::ObserveResponse>> stream_;
+  const std::unique_ptr<grpc::ClientReaderWriter<grpc::ByteBuffer, v1::ObserveResponse>> stream_;
   bool opened_ = false;
   bool gives_bounds_ = false;
   absl::Status announced_;  // The reader's, until it has ended.

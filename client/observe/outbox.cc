@@ -18,32 +18,6 @@ constexpr absl::Duration kLease = absl::Seconds(25);
 
 }  // namespace
 
-absl::Status Outbox::ReadChunk(const TensorSource& data, int64_t offset, int64_t bytes,
-                               v1::ObserveRequest& chunk) {
-  chunk.mutable_data()->resize(std::min(wire::kChunkBytes, bytes - offset));
-  return data.read(offset, wire::AsMutableBytes(*chunk.mutable_data()));
-}
-
-void Outbox::Spares::Keep(std::vector<v1::ObserveRequest>& chunks) {
-  const std::lock_guard lock(mutex_);
-  for (v1::ObserveRequest& chunk : chunks) {
-    if (std::ssize(chunk.data()) == wire::kChunkBytes) chunks_.push_back(std::move(chunk));
-  }
-}
-
-v1::ObserveRequest Outbox::Spares::Take() {
-  const std::lock_guard lock(mutex_);
-  if (chunks_.empty()) return {};
-  v1::ObserveRequest chunk = std::move(chunks_.back());
-  chunks_.pop_back();
-  return chunk;
-}
-
-void Outbox::Spares::Clear() {
-  const std::lock_guard lock(mutex_);
-  chunks_.clear();
-}
-
 Outbox::Outbox(std::shared_ptr<Connection> connection, v1::ObserveRequest::Open open,
                int64_t max_bytes)
     : connection_(std::move(connection)),
@@ -106,7 +80,7 @@ void Outbox::Run(const std::stop_token& stop) {
           // With nothing to deliver, an outage does not matter yet.
           return HasWork() || absl::IsAborted(ended) ? ended : absl::OkStatus();
         });
-    spares_.Clear();
+    pool_.Trim();
     lock.lock();
     failure_.Update(result);
     changed_.notify_all();
@@ -157,16 +131,11 @@ absl::Status Outbox::Push(v1::Batch batch, std::span<Statistics* const> parts,
 absl::Status Outbox::Push(v1::Batch batch, const TensorSource& data, int64_t bytes,
                           const CallOptions& call) {
   RETURN_IF_ERROR(AwaitRoom(bytes, call));
-  auto message = std::shared_ptr<Message>(new Message, [this](Message* done) {
-    spares_.Keep(done->chunks);
-    delete done;
-  });
+  auto message = std::make_shared<Message>();
   *message->header.mutable_batch() = std::move(batch);
   message->bytes = bytes;
   for (int64_t offset = 0; offset < bytes; offset += wire::kChunkBytes) {
-    message->chunks.push_back(bytes - offset >= wire::kChunkBytes ? spares_.Take()
-                                                                  : v1::ObserveRequest());
-    RETURN_IF_ERROR(ReadChunk(data, offset, bytes, message->chunks.back()));
+    ASSIGN_OR_RETURN(message->chunks.emplace_back(), pool_.Read(data, offset, bytes));
   }
   const std::lock_guard lock(mutex_);
   Enqueue(std::move(message));

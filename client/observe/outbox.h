@@ -7,6 +7,7 @@
 #include <optional>
 #include <thread>
 
+#include "client/rpc/chunk_pool.h"
 #include "proto/transport/ticker.h"
 #include "quantd/call_options.h"
 #include "quantd/statistics.h"
@@ -60,30 +61,14 @@ class Outbox {
     v1::ObserveRequest header;
     int64_t bytes = 0;
     // Its data is one of these three.
-    std::vector<v1::ObserveRequest> chunks;
+    std::vector<SharedBytes> chunks;
     const TensorSource* lent = nullptr;
     std::vector<Statistics> reduced;
     bool went_as_points = false;
   };
   class Delivery;
 
-  // Whole chunks that were delivered, kept while a stream lasts. Fresh memory costs more in
-  // page faults than the copy into it does, and a host process's allocator is not ours to tune.
-  class Spares {
-   public:
-    void Keep(std::vector<v1::ObserveRequest>& chunks);
-    v1::ObserveRequest Take();
-    void Clear();
-
-   private:
-    std::mutex mutex_;
-    std::vector<v1::ObserveRequest> chunks_;
-  };
-
   Outbox(std::shared_ptr<Connection> connection, v1::ObserveRequest::Open open, int64_t max_bytes);
-
-  static absl::Status ReadChunk(const TensorSource& data, int64_t offset, int64_t bytes,
-                                v1::ObserveRequest& chunk);
 
   void Run(const std::stop_token& stop);
   void Renew();
@@ -94,7 +79,7 @@ class Outbox {
 
   const std::shared_ptr<Connection> connection_;
   const int64_t max_bytes_;
-  Spares spares_;
+  ChunkPool pool_;      // Trimmed as each stream ends.
   std::mutex lending_;  // Held while lent data is read.
 
   mutable std::mutex mutex_;  // Guards the rest.

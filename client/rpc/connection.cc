@@ -79,9 +79,11 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Connection::Dial(const std::strin
   return grpc::CreateCustomChannel(address, protection, arguments);
 }
 
-Connection::Connection(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options)
+Connection::Connection(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options,
+                       std::shared_ptr<wire::DirectCalls> direct)
     : channel_(std::move(channel)),
       stub_(v1::QuantizationService::NewStub(channel_)),
+      direct_(std::move(direct)),
       retry_for_(options.retry_for),
       token_(options.credentials) {}
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <grpcpp/channel.h>
+
 #include <memory>
 
 #include "absl/functional/function_ref.h"
@@ -23,13 +25,27 @@ absl::Status FailureIn(const Response& response) {
 class Connection {
  public:
   using Stub = v1::QuantizationService::Stub;
+  template <class Response>
+  using Stream = grpc::ClientReaderWriter<grpc::ByteBuffer, Response>;
 
   static absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(const std::string& address,
                                                              const Credentials& credentials);
 
-  Connection(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options);
+  Connection(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options,
+             std::shared_ptr<wire::DirectCalls> direct = nullptr);
 
   Stub& stub() const { return *stub_; }
+  // Null unless the server is in this process.
+  wire::DirectCalls* direct() const { return direct_.get(); }
+
+  // Opens a stream of the method at `path`, whose requests the caller serializes.
+  template <class Response>
+  std::unique_ptr<Stream<Response>> OpenStream(const char* path,
+                                               grpc::ClientContext& context) const {
+    using Factory = grpc::internal::ClientReaderWriterFactory<grpc::ByteBuffer, Response>;
+    return std::unique_ptr<Stream<Response>>(Factory::Create(
+        channel_.get(), {path, grpc::internal::RpcMethod::BIDI_STREAMING}, &context));
+  }
 
   // Runs `attempt`, each time with a new context that `call` bounds, until it
   // succeeds, fails for good, or the outage has lasted too long. An attempt that
@@ -53,6 +69,7 @@ class Connection {
  private:
   std::shared_ptr<grpc::Channel> channel_;
   std::unique_ptr<Stub> stub_;
+  std::shared_ptr<wire::DirectCalls> direct_;
   absl::Duration retry_for_;
   CurrentToken token_;
 };

@@ -46,6 +46,14 @@ const TypeInfo* FindType(DType dtype) {
   return found == std::end(kTypes) ? nullptr : found;
 }
 
+// A lender lives inside `read`, so that a source whose `read` is replaced cannot lend other bytes.
+struct LendingReader {
+  absl::Status operator()(int64_t offset, MutableBytes out) const { return read(offset, out); }
+
+  decltype(TensorSource::read) read;
+  Lend lend;
+};
+
 }  // namespace
 
 const char* DTypeName(DType dtype) {
@@ -100,11 +108,21 @@ absl::Status TensorView::Validate() const {
 }
 
 TensorSource TensorSource::Of(const TensorView& view) {
-  return {view.dtype, view.shape,
-          [valid = view.Validate(), data = view.data](int64_t offset, MutableBytes out) {
-            if (valid.ok()) std::copy_n(data.begin() + offset, out.size(), out.begin());
-            return valid;
-          }};
+  const absl::Status valid = view.Validate();
+  TensorSource source{view.dtype, view.shape,
+                      [valid, data = view.data](int64_t offset, MutableBytes out) {
+                        if (valid.ok()) std::copy_n(data.begin() + offset, out.size(), out.begin());
+                        return valid;
+                      }};
+  if (valid.ok()) source.SetLender([data = view.data](std::optional<int>) { return Loan{data}; });
+  return source;
+}
+
+void TensorSource::SetLender(Lend lend) { read = LendingReader{std::move(read), std::move(lend)}; }
+
+const Lend* TensorSource::lender() const {
+  const auto* reader = read.target<LendingReader>();
+  return reader != nullptr ? &reader->lend : nullptr;
 }
 
 }  // namespace quantd

@@ -82,11 +82,20 @@ Void* CodesAt(Void* codes, const Grid& grid, int64_t element) {
   return ElementAt(codes, DType::kU8, grid.Bytes(element));
 }
 
-// How many of a patch's rows to take as one segment, since each has a fixed cost.
-int64_t RowsAtOnce(const Source& source, const Patch& patch) {
+// How many whole rows to take as one segment, since each has a fixed cost.
+int64_t RowsAtOnce(const Source& source) {
   constexpr int64_t kLeastSegment = 8192;
-  const bool joinable = source.factors.forward == nullptr && patch.cols == source.layout.cols;
-  return joinable ? CeilDiv(kLeastSegment, patch.cols) : 1;
+  const bool has_row_factors = source.factors.forward != nullptr && source.factors.per_row;
+  return has_row_factors ? 1 : CeilDiv(kLeastSegment, source.layout.cols);
+}
+
+// The columns' factors, again for each of the rows that are taken at once.
+std::vector<float> Repeated(const float* factors, const Source& source) {
+  std::vector<float> repeated;
+  const int64_t rows = std::min(RowsAtOnce(source), source.layout.rows);
+  for (int64_t row = 0; factors != nullptr && row < rows; ++row)
+    repeated.insert(repeated.end(), factors, factors + source.layout.cols);
+  return repeated;
 }
 
 ErrorSums EncodeRows(const QuantizeOp& op, int64_t row, int64_t rows, const Patch& patch,
@@ -94,6 +103,7 @@ ErrorSums EncodeRows(const QuantizeOp& op, int64_t row, int64_t rows, const Patc
   const ScaleRule& rule = op.rule;
   const BlockLayout& layout = op.source.layout;
   if (!rule.asymmetric && rule.zero_point == 0 && !rule.truncate) scales.zero_points = nullptr;
+  scales.are_positive = !rule.is_signed && !rule.truncate;
   const int64_t element = row * layout.cols + patch.col;
   Segment segment = SegmentAt(op.source, row, patch.col, rows * patch.cols);
   if (row + 2 * rows <= layout.rows) segment.lookahead = rows * layout.cols;
@@ -110,7 +120,7 @@ ErrorSums EncodeAlike(const QuantizeOp& op, const float* scale, const float* zer
   const BlockLayout& layout = op.source.layout;
   return Patches(layout.rows, layout.cols, kSegmentCols)
       .Sum(pool, [&](const Patch& patch, ErrorSums& sums) {
-        const int64_t step = RowsAtOnce(op.source, patch);
+        const int64_t step = RowsAtOnce(op.source);
         for (int64_t row = patch.row; row < patch.end_row; row += step) {
           const int64_t rows = std::min(step, patch.end_row - row);
           sums.Add(
@@ -125,7 +135,7 @@ ErrorSums QuantizeFused(const QuantizeOp& op, int64_t unit, ThreadPool& pool) {
   const BlockLayout& layout = op.source.layout;
   const Patches patches(layout.rows, layout.cols, WholeUnits(kSegmentCols, 2 * unit));
   return patches.Sum(pool, [&](const Patch& patch, ErrorSums& sums) {
-    const int64_t step = RowsAtOnce(op.source, patch);
+    const int64_t step = RowsAtOnce(op.source);
     const int64_t most = step * patch.cols / layout.block_cols;
     std::vector<float> low(most), high(most), scales(most), zero_points(most);
     for (int64_t row = patch.row; row < patch.end_row; row += step) {
@@ -288,7 +298,14 @@ void Execute(const QuantizeOp& op, ThreadPool& pool) {
   const int64_t unit = layout.block_cols * op.rule.blocks_per_channel;
   const bool fusable =
       !layout.rows_share_blocks() && layout.cols % unit == 0 && unit <= kPatchElements;
-  *op.sums = fusable ? QuantizeFused(op, unit, pool) : QuantizeInPasses(op, pool);
+  QuantizeOp joined = op;
+  std::vector<float> forward, inverse;
+  if (op.source.factors.forward != nullptr && RowsAtOnce(op.source) > 1) {
+    forward = Repeated(op.source.factors.forward, op.source);
+    inverse = Repeated(op.source.factors.inverse, op.source);
+    joined.source.factors = {forward.data(), inverse.data()};
+  }
+  *op.sums = fusable ? QuantizeFused(joined, unit, pool) : QuantizeInPasses(joined, pool);
 }
 
 void Execute(const DequantizeOp& op, ThreadPool& pool) {

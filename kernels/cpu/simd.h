@@ -29,6 +29,7 @@ struct SegmentScales {
   const float* zero_points = nullptr;  // When encoding, null promises zeros, and no scale of 0.
   int64_t block = 1;
   int64_t phase = 0;
+  bool are_positive = false;  // A promise, when encoding.
 };
 
 // The name of the instruction set in use.

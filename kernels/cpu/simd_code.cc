@@ -1,6 +1,5 @@
 // Scaling, rounding, packing and their inverses. Segments go through in tiles
 // that stay in L1, and one loop serves every block shape.
-#include <bit>
 #include <cmath>
 
 #include "kernels/cpu/simd.h"
@@ -9,69 +8,11 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd_code.cc"
 #include "hwy/foreach_target.h"
 // Must follow foreach_target.h.
-#include "kernels/cpu/lanes-inl.h"
+#include "kernels/cpu/strips-inl.h"
+#include "kernels/cpu/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::kernels::cpu::HWY_NAMESPACE {
-
-constexpr int64_t kTile = 1024;
-constexpr int64_t kTilePadding = HWY_MAX_BYTES / sizeof(float);
-
-// The scales or the zero points of a tile's elements.
-struct TileValues {
-  template <class D>
-  HWY_INLINE hn::Vec<D> At(D d, int64_t i) const {
-    return shift > 0 ? hn::Set(d, values[i >> shift]) : hn::LoadU(d, values + i);
-  }
-
-  const float* values = nullptr;
-  int shift = 0;  // Each value is for 2^shift elements, which are whole vectors unless it is 0.
-};
-
-class TileScales {
- public:
-  explicit TileScales(const SegmentScales& source) : source_(source) {}
-
-  HWY_INLINE void MoveTo(int64_t begin, int64_t size) {
-    if (source_.scales == nullptr) return;
-    const hn::ScalableTag<float> d;
-    const auto length = static_cast<uint64_t>(source_.block);
-    const int64_t block = (begin + source_.phase) / source_.block;
-    const int64_t end = (block + 1) * source_.block - source_.phase - begin;
-    const bool regular =
-        std::has_single_bit(length) && end == source_.block && (end == 1 || end >= Step(d));
-    const auto view = [&](const float* from, float* own) HWY_ATTR -> TileValues {
-      from += block;
-      if (end >= size) return {from, std::countr_zero(uint64_t{kTile})};
-      if (regular) return {from, std::countr_zero(length)};
-      // Stores run past each block's end, where the next block overwrites them.
-      for (int64_t start = 0, stop = end; start < size; start = stop, stop += source_.block) {
-        const auto value = hn::Set(d, *from++);
-        for (int64_t i = start; i < std::min(stop, size); i += Step(d))
-          hn::StoreU(value, d, own + i);
-      }
-      return {own};
-    };
-    scales = view(source_.scales, own_scales_);
-    if (source_.zero_points != nullptr) zero_points = view(source_.zero_points, own_zero_points_);
-  }
-
-  TileValues scales, zero_points;
-
- private:
-  const SegmentScales source_;
-  HWY_ALIGN float own_scales_[kTile + kTilePadding];
-  HWY_ALIGN float own_zero_points_[kTile + kTilePadding];
-};
-
-HWY_INLINE Segment TileOf(const Segment& segment, int64_t begin) {
-  Segment tile = segment;
-  tile.data = ElementAt(segment.data, segment.dtype, begin);
-  tile.size = std::min(kTile, segment.size - begin);
-  if (!tile.factors.per_row && tile.factors.forward != nullptr) tile.factors.forward += begin;
-  if (!tile.factors.per_row && tile.factors.inverse != nullptr) tile.factors.inverse += begin;
-  return tile;
-}
 
 // Stores a tile of codes as elements `first` onwards of `codes`.
 HWY_INLINE void Pack(const uint32_t* words, int64_t size, const Grid& grid, void* codes,
@@ -120,47 +61,9 @@ HWY_INLINE void Unpack(const void* codes, int64_t first, int64_t size, const Gri
   });
 }
 
-// ErrorSums for one tile, in lanes of f32.
-template <class D>
-struct LaneSums {
-  HWY_INLINE LaneSums() { signal = noise = max_error = max_magnitude = hn::Zero(D()); }
-
-  HWY_INLINE void Add(hn::Vec<D> x, hn::Vec<D> restored) {
-    const auto error = hn::Sub(x, restored);
-    signal = hn::MulAdd(x, x, signal);
-    noise = hn::MulAdd(error, error, noise);
-    max_error = hn::Max(max_error, hn::Abs(error));
-  }
-
-  // In the integer unit, which has time to spare.
-  static HWY_INLINE void Count(hn::Mask<D> mask, size_t& count) {
-    count += hn::CountTrue(D(), mask);
-  }
-
-  HWY_INLINE void AddTo(ErrorSums& sums) const {
-    const D d;
-    sums.signal += hn::GetLane(hn::SumOfLanes(d, signal));
-    sums.noise += hn::GetLane(hn::SumOfLanes(d, noise));
-    sums.max_error = AtLeast(hn::GetLane(hn::MaxOfLanes(d, max_error)), sums.max_error);
-    sums.max_magnitude = AtLeast(hn::GetLane(hn::MaxOfLanes(d, max_magnitude)), sums.max_magnitude);
-    sums.clipped += static_cast<int64_t>(clipped);
-    sums.overflowed += static_cast<int64_t>(overflowed);
-  }
-
-  hn::Vec<D> signal, noise, max_error, max_magnitude;
-  size_t clipped = 0;
-  size_t overflowed = 0;
-};
-
-// Squares in f32 overflow or vanish for extreme values, and are not finite for
-// NaN and infinity. Such tiles, and those near their type's limit, are summed
-// again in double, which also finds the element at fault.
+// Sums a tile again in double if need be, which also finds the element at fault.
 HWY_INLINE void RepairSums(const Segment& tile, const float* restored, ErrorSums& sums) {
-  constexpr float kTiny = 1e-15F;
-  const bool vanishes = sums.max_error > 0 && sums.max_error < kTiny;
-  const float squares = static_cast<float>(sums.signal) + static_cast<float>(sums.noise);
-  if (ErrorSums::RulesOutBad(squares, tile.dtype) && !vanishes && sums.signal > kTiny * kTiny)
-    return;
+  if (AreSound(sums, tile.dtype)) return;
   if (sums.signal == 0 && sums.noise == 0 && sums.max_error == 0) {
     bool zeros = true;
     ForVectors(tile.size, [&](auto d, int64_t begin, int64_t end) HWY_ATTR {
@@ -175,9 +78,6 @@ HWY_INLINE void RepairSums(const Segment& tile, const float* restored, ErrorSums
     sums.AddElement(LoadFloat(tile.data, tile.dtype, i), restored[i], tile.dtype, i);
   }
 }
-
-// Kinds of grid with an inner loop of their own.
-enum class Loop : uint8_t { kSymmetric, kInteger, kFloat, kFixedPoint };
 
 // The vector form of Encode. Returns the restored values.
 template <Loop kLoop, class D>
@@ -204,8 +104,6 @@ HWY_INLINE hn::Vec<D> EncodeLanes(D d, hn::Vec<D> x, TileValues scales, TileValu
     sums.Count(hn::Gt(hn::Abs(steps), hn::Set(d, grid.format.overflow)), sums.clipped);
     return hn::Mul(RoundToMini(d, steps, grid.format, code), scale);
   }
-  // Adding 1.5 * 2^23 rounds half to even, and leaves the integer in the low bits.
-  constexpr float kPivot = 12582912.0F;
   auto zero = hn::Set(d, kPivot);
   auto shifted = hn::Add(steps, zero);
   if constexpr (kLoop == Loop::kInteger) {
@@ -263,6 +161,8 @@ ErrorSums EncodeSegmentImpl(const Segment& segment, const SegmentScales& scales,
                                                : &EncodeTile<kType, Loop::kInteger, kScaling>;
     });
   });
+  const StripEncoder encode_strips =
+      codes != nullptr && emulated == nullptr ? StripEncoderFor(segment, scales, grid) : nullptr;
   ErrorSums sums;
   TileScales tile_scales(scales);
   HWY_ALIGN uint32_t words[kTile];
@@ -275,6 +175,13 @@ ErrorSums EncodeSegmentImpl(const Segment& segment, const SegmentScales& scales,
     for (const std::byte* line = ElementAt(codes, DType::kU8, grid.Bytes(begin)); line < end;
          line += 64)
       __builtin_prefetch(line, 1);
+    if (ErrorSums part; encode_strips != nullptr && tile.size % StripLength() == 0) {
+      encode_strips(tile, tile_scales, grid, ElementAt(codes, DType::kU8, grid.Bytes(begin)), part);
+      if (AreSound(part, tile.dtype)) {
+        sums.Add(part, begin);
+        continue;
+      }
+    }
     sums.Add(
         encode(tile, tile_scales, grid, words, restored, ElementAt(emulated, tile.dtype, begin)),
         begin);

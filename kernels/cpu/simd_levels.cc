@@ -9,29 +9,50 @@
 HWY_BEFORE_NAMESPACE();
 namespace quantd::kernels::cpu::HWY_NAMESPACE {
 
+// Whether the levels of `count` codes are, which are whole vectors.
+HWY_INLINE bool AreAllPositive(const uint8_t* codes, size_t count) {
+  const hn::CappedTag<uint8_t, 64> d;
+  auto least = hn::Set(d, Levels::kFirstPositive);
+  for (size_t i = 0; i < count; i += hn::Lanes(d)) least = hn::Min(least, hn::LoadU(d, codes + i));
+  return hn::AllTrue(d, hn::Eq(least, hn::Set(d, Levels::kFirstPositive)));
+}
+
 size_t FindAboveLevelsImpl(std::span<const float> values, float sign, const uint8_t* codes,
                            Levels levels, uint32_t* indices) {
   const hn::CappedTag<float, 16> d;
-  const Words<decltype(d)> du;
+  const Ints<decltype(d)> di;
   const hn::Rebind<uint8_t, decltype(d)> d8;
   const size_t lanes = hn::Lanes(d);
-  const auto origin = hn::Set(du, levels.lowest - Levels::kFirstPositive * levels.step);
+  const auto origin =
+      hn::Set(di, static_cast<int32_t>(levels.lowest - Levels::kFirstPositive * levels.step));
+  const auto step = hn::Set(di, static_cast<int32_t>(levels.step));
+  const auto flip = hn::Set(di, sign < 0 ? INT32_MIN : 0);
   constexpr size_t kRun = 64;
+  constexpr size_t kPrefetchValues = 512;
+  // Beside a level that is not negative, floats order as their bits do.
+  const auto mark = [&](size_t first, auto are_positive) HWY_ATTR {
+    uint64_t marks = 0;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kRun; i += lanes) {
+      const auto code = hn::PromoteTo(di, hn::LoadU(d8, codes + first + i));
+      auto level = hn::Add(origin, hn::Mul(code, step));
+      if constexpr (!are_positive) level = hn::IfThenZeroElse(hn::Eq(code, hn::Set(di, 1)), level);
+      const auto reach = hn::Xor(hn::BitCast(di, hn::LoadU(d, values.data() + first + i)), flip);
+      auto is_above = hn::Gt(reach, level);
+      if constexpr (!are_positive) is_above = hn::Or(is_above, hn::Eq(code, hn::Zero(di)));
+      uint64_t above = 0;
+      hn::StoreMaskBits(di, is_above, reinterpret_cast<uint8_t*>(&above));
+      marks |= above << i;
+    }
+    return marks;
+  };
   size_t count = 0;
   size_t first = 0;
   for (; first + kRun <= values.size(); first += kRun) {
-    uint64_t marks = 0;
-    for (size_t i = 0; i < kRun; i += lanes) {
-      const auto code = hn::PromoteTo(du, hn::LoadU(d8, codes + first + i));
-      auto level = hn::BitCast(d, hn::Add(origin, hn::Mul(code, hn::Set(du, levels.step))));
-      level = hn::IfThenZeroElse(hn::RebindMask(d, hn::Eq(code, hn::Set(du, 1))), level);
-      level = hn::IfThenElse(hn::RebindMask(d, hn::Eq(code, hn::Zero(du))), hn::Set(d, -INFINITY),
-                             level);
-      const auto reach = hn::Mul(hn::LoadU(d, values.data() + first + i), hn::Set(d, sign));
-      uint64_t above = 0;
-      hn::StoreMaskBits(d, hn::Gt(reach, level), reinterpret_cast<uint8_t*>(&above));
-      marks |= above << i;
-    }
+    for (size_t i = 0; i < kRun; i += 16)
+      __builtin_prefetch(values.data() + first + i + kPrefetchValues);
+    uint64_t marks = AreAllPositive(codes + first, kRun) ? mark(first, std::true_type())
+                                                         : mark(first, std::false_type());
     for (; marks != 0; marks &= marks - 1) indices[count++] = first + std::countr_zero(marks);
   }
   for (; first < values.size(); ++first) {

@@ -133,6 +133,48 @@ HWY_INLINE void FoldVectors([[maybe_unused]] DI d, int32_t* keys, int64_t runs, 
   });
 }
 
+// The least and the greatest key that each lane meets in a run.
+template <class DK, class KeysAt>
+HWY_INLINE void FoldKeys(DK d, int64_t begin, int64_t run, const KeysAt& keys_at,
+                         hn::Vec<DK>& least, hn::Vec<DK>& most) {
+  // The last vector may overlap the one before, which a range does not mind.
+  const int64_t last = begin + run - Step(d);
+  least = most = keys_at(last);
+#pragma GCC unroll 2
+  for (int64_t i = begin; i < last; i += Step(d)) {
+    const auto keys = keys_at(i);
+    least = hn::Min(least, keys);
+    most = hn::Max(most, keys);
+  }
+}
+
+// Likewise for BF16 as it is stored, which is the high half of an f32, and so is folded two to a
+// lane. False for anything else.
+template <DType kType, Scaling kScaling, bool kMagnitude, class DI>
+HWY_INLINE bool FoldPairs(DI d, const void* data, int64_t begin, int64_t run, hn::Vec<DI>& least,
+                          hn::Vec<DI>& most) {
+  if constexpr (kType == DType::kBF16 && kScaling == Scaling::kNone && hn::MaxLanes(DI()) > 1) {
+    const hn::Repartition<int16_t, DI> dh;
+    if (run < Step(dh)) return false;
+    const auto keys_at = [&](int64_t index) HWY_ATTR {
+      const auto bits = hn::LoadU(dh, static_cast<const int16_t*>(data) + index);
+      return kMagnitude ? hn::And(bits, hn::Set(dh, 0x7FFF)) : Keys(bits);
+    };
+    auto low = hn::Zero(dh);
+    auto high = low;
+    FoldKeys(dh, begin, run, keys_at, low, high);
+    // The low half of a widened key is all ones if it is negative, and otherwise zeros.
+    const auto widened = [&](auto pairs) HWY_ATTR {
+      const auto key = hn::And(pairs, hn::Set(d, ~0xFFFF));
+      return kMagnitude ? key : hn::Or(key, hn::And(hn::BroadcastSignBit(key), hn::Set(d, 0xFFFF)));
+    };
+    least = widened(hn::Min(hn::BitCast(d, low), hn::ShiftLeft<16>(hn::BitCast(d, low))));
+    most = widened(hn::Max(hn::BitCast(d, high), hn::ShiftLeft<16>(hn::BitCast(d, high))));
+    return true;
+  }
+  return false;
+}
+
 template <DType kType, Scaling kScaling, bool kMagnitude, class DI>
 HWY_INLINE void FoldRuns(DI d, const Segment& segment, int64_t run, float* min, float* max) {
   const float* factors = segment.factors.forward;
@@ -147,15 +189,10 @@ HWY_INLINE void FoldRuns(DI d, const Segment& segment, int64_t run, float* min, 
   for (int64_t first = 0; first < total; first += kRunsAtOnce) {
     const int64_t runs = std::min(kRunsAtOnce, total - first);
     for (int64_t out = 0, begin = first * run; out < runs; ++out, begin += run) {
-      // The last vector may overlap the one before, which a range does not mind.
-      const int64_t last = begin + run - Step(d);
-      auto least = keys_at(last);
+      auto least = hn::Zero(d);
       auto most = least;
-      for (int64_t i = begin; i < last; i += Step(d)) {
-        const auto keys = keys_at(i);
-        least = hn::Min(least, keys);
-        most = hn::Max(most, keys);
-      }
+      if (!FoldPairs<kType, kScaling, kMagnitude>(d, data, begin, run, least, most))
+        FoldKeys(d, begin, run, keys_at, least, most);
       hn::Store(most, d, high + out * Step(d));
       if constexpr (!kMagnitude) hn::Store(least, d, low + out * Step(d));
     }

@@ -31,7 +31,7 @@ class Scope {
 };
 
 // A pinned block that is filled from the front.
-struct Staging {
+struct PinnedRoom {
   PinnedBlock block;
   int64_t used = 0;
 
@@ -111,6 +111,16 @@ class CudaStream final : public Stream {
     return memory;
   }
 
+  MutableBytes Staging(int64_t bytes) override {
+    if (bytes == 0 || bytes > kPinnedBlockBytes || !status_.ok()) return {};
+    const Scope scope = Enter("quantd stage");
+    const bool fits = !uploading_.full() && uploading_.used + bytes <= kPinnedBlockBytes;
+    if (!fits && !NextUploadBlock()) return {};
+    return {uploading_.block.get() + uploading_.used, static_cast<size_t>(bytes)};
+  }
+
+  std::optional<int> gpu() const override { return device_.index(); }
+
   void Run(const Op& op) override {
     if (status_.ok()) std::visit([this](const auto& each) { Start(each); }, op);
   }
@@ -138,7 +148,7 @@ class CudaStream final : public Stream {
  private:
   // What comes down through one pinned block.
   struct Download {
-    Staging staging;
+    PinnedRoom staging;
     std::vector<std::pair<Bytes, std::byte*>> pieces;  // From pinned memory to the caller's.
     bool ends_step = false;
     Event done{nullptr, cudaEventDestroy};
@@ -227,7 +237,7 @@ class CudaStream final : public Stream {
     if (status_.ok()) Check(cudaStreamWaitEvent(follower, event.get(), 0), "ordering streams");
   }
 
-  bool Borrow(Staging& staging) {
+  bool Borrow(PinnedRoom& staging) {
     absl::StatusOr<PinnedBlock> block = device_.BorrowPinned();
     status_.Update(block.status());
     if (block.ok()) staging = {*std::move(block)};
@@ -251,7 +261,7 @@ class CudaStream final : public Stream {
     auto* to = static_cast<std::byte*>(device);
     while (!host.empty() && status_.ok() && (!uploading_.full() || NextUploadBlock())) {
       const MutableBytes pinned = uploading_.Take(std::ssize(host));
-      std::copy_n(host.begin(), pinned.size(), pinned.begin());
+      if (host.data() != pinned.data()) std::copy_n(host.begin(), pinned.size(), pinned.begin());
       Check(cudaMemcpyAsync(to, pinned.data(), pinned.size(), cudaMemcpyHostToDevice, stream),
             "copying");
       host = host.subspan(pinned.size());
@@ -303,7 +313,7 @@ class CudaStream final : public Stream {
   cudaStream_t download_ = nullptr;
   Borrowed<Handles> handles_;
 
-  Staging uploading_;
+  PinnedRoom uploading_;
   std::deque<Departed> departed_;
   Download downloading_;
   std::deque<Download> arriving_;

@@ -18,9 +18,10 @@ std::string DescribeBlocks(const StatisticsSpec& spec) {
                       ShapeString(spec.tensor_shape));
 }
 
-absl::Status CheckRange(const char* what, size_t index, float min, float max) {
+bool IsRange(float min, float max) { return -INFINITY < min && min <= max && max < INFINITY; }
+
+absl::Status NotARange(const char* what, size_t index, float min, float max) {
   if (std::isfinite(min) && std::isfinite(max)) {
-    if (min <= max) return absl::OkStatus();
     return Invalid("%s %d has minimum %g above maximum %g; correct the reduction", what, index, min,
                    max);
   }
@@ -32,6 +33,10 @@ absl::Status CheckRange(const char* what, size_t index, float min, float max) {
 void WidenRange(float min, float max, float& low, float& high) {
   low = std::min(low, min) + 0.0F;
   high = std::max(high, max) + 0.0F;
+}
+
+bool HasRows(const Statistics& statistics) {
+  return std::ranges::any_of(statistics.rows, [](int64_t rows) { return rows > 0; });
 }
 
 int64_t Bins(const StatisticsSpec& spec) { return spec.histogram ? kernels::kHistogramBins : 0; }
@@ -182,22 +187,23 @@ absl::Status Statistics::Validate() const {
     if (rows[i] < 0 || rows[i] > kMaxRows) {
       return Invalid("channel %d has %d rows; counts run from 0 to 2^61", i, rows[i]);
     }
-    RETURN_IF_ERROR(CheckRange("channel", i, min[i], max[i]));
+    if (!IsRange(min[i], max[i])) return NotARange("channel", i, min[i], max[i]);
     if (spec.moments && (!std::isfinite(sum[i] + sum_squares[i]) || sum_squares[i] < 0)) {
       return Invalid("channel %d has sum %g and sum of squares %g; correct the reduction", i,
                      sum[i], sum_squares[i]);
     }
   }
-  if (MaxRows() == 0) return absl::OkStatus();
+  if (!HasRows(*this)) return absl::OkStatus();
   for (size_t i = 0; i < blocks; ++i) {
-    RETURN_IF_ERROR(CheckRange("block", i, block_min[i], block_max[i]));
+    if (!IsRange(block_min[i], block_max[i]))
+      return NotARange("block", i, block_min[i], block_max[i]);
   }
   if (spec.gram) RETURN_IF_ERROR(CheckGram(*this));
   return spec.histogram ? CheckHistogram(*this) : absl::OkStatus();
 }
 
 void Statistics::Merge(const Statistics& other) {
-  if (other.MaxRows() == 0) return;
+  if (!HasRows(other)) return;
   Grow(*this, std::max(spec.width, other.spec.width));
   for (size_t i = 0; i < other.rows.size(); ++i)
     rows[i] = std::min(rows[i] + other.rows[i], kMaxRows);

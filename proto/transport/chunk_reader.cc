@@ -6,38 +6,34 @@
 
 namespace quantd::wire {
 
-absl::Status ChunkReader::Consume(int64_t size, absl::FunctionRef<void(Bytes)> take) {
-  while (size > 0) {
+absl::Status ChunkReader::Fill(MutableBytes out) {
+  while (!out.empty()) {
     if (rest_.empty()) {
       ASSIGN_OR_RETURN(rest_, next_());
     }
-    const int64_t piece = std::min<int64_t>(size, std::ssize(rest_));
-    take(rest_.first(piece));
+    const size_t piece = std::min(out.size(), rest_.size());
+    std::copy_n(rest_.begin(), piece, out.begin());
     rest_ = rest_.subspan(piece);
-    size -= piece;
+    out = out.subspan(piece);
   }
   return absl::OkStatus();
 }
 
-absl::Status ChunkReader::Fill(MutableBytes out) {
-  auto position = out.begin();
-  return Consume(std::ssize(out),
-                 [&](Bytes piece) { position = std::copy(piece.begin(), piece.end(), position); });
-}
-
-absl::StatusOr<Bytes> ChunkReader::Next(int64_t size) {
+absl::StatusOr<Bytes> ChunkReader::Next(int64_t size, MutableBytes room) {
   if (rest_.empty() && size > 0) {
     ASSIGN_OR_RETURN(rest_, next_());
   }
-  if (size <= std::ssize(rest_)) {
+  if (room.empty() && size <= std::ssize(rest_)) {
     const Bytes whole = rest_.first(size);
     rest_ = rest_.subspan(size);
     return whole;
   }
-  if (std::ssize(joined_) < size) joined_.resize(size);
-  const MutableBytes out = std::span(joined_).first(size);
-  RETURN_IF_ERROR(Fill(out));
-  return out;
+  if (room.empty()) {
+    if (std::ssize(joined_) < size) joined_.resize(size);
+    room = std::span(joined_).first(size);
+  }
+  RETURN_IF_ERROR(Fill(room));
+  return room;
 }
 
 }  // namespace quantd::wire

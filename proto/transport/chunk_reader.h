@@ -3,7 +3,6 @@
 #include <functional>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "quantd/tensor.h"
 
@@ -18,11 +17,10 @@ class ChunkReader {
 
   explicit ChunkReader(NextChunk next) : next_(std::move(next)) {}
 
-  // Passes the next `size` bytes to `take`, in pieces.
-  absl::Status Consume(int64_t size, absl::FunctionRef<void(Bytes)> take);
   absl::Status Fill(MutableBytes out);
-  // The next `size` bytes in one piece, valid until the next call.
-  absl::StatusOr<Bytes> Next(int64_t size);
+  // The next `size` bytes in one piece, valid until the next call. They are put in `room`, if that
+  // is given, and has their size.
+  absl::StatusOr<Bytes> Next(int64_t size, MutableBytes room = {});
 
  private:
   NextChunk next_;

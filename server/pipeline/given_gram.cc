@@ -35,7 +35,7 @@ absl::StatusOr<ReceivedGram> ReceiveGram(Exchange& io, const Input& gram) {
   received.packed.resize(TriangleSize(width));
   for (int64_t i = 0; i < width; ++i) {
     const int64_t length = gram.shape.size() == 2 ? width : i + 1;
-    ASSIGN_OR_RETURN(const Bytes sent, io.inputs.Next(4 * length));
+    ASSIGN_OR_RETURN(const Bytes sent, io.inputs.Next(4 * length, {}));
     float* row = &received.packed[TriangleSize(i)];
     for (int64_t j = 0; j <= i; ++j) {
       row[j] = kernels::LoadFloat(sent.data(), DType::kF32, j);

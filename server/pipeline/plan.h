@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "kernels/backend.h"
-#include "proto/transport/chunk_reader.h"
 #include "quantd/v1/quantize.pb.h"
+#include "server/pipeline/inputs.h"
 
 namespace quantd::server {
 
@@ -116,7 +116,7 @@ class UnitInput;
 
 // What a job works with.
 struct Exchange {
-  wire::ChunkReader& inputs;  // The bytes of the inputs, one after another.
+  Inputs& inputs;
   std::function<absl::Status(Output, Bytes)> send;
   kernels::Stream& stream;
   kernels::Stream& host;       // The CPU backend's.

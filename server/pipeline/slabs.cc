@@ -38,17 +38,24 @@ absl::Status ExplainBadRange(Exchange& io, const Input& input, const kernels::So
 }  // namespace
 
 absl::StatusOr<kernels::Buffer> Receive(Exchange& io, const Input& input) {
-  ASSIGN_OR_RETURN(kernels::Buffer buffer, io.stream.Allocate(input.bytes));
-  std::byte* position = buffer.get();
-  RETURN_IF_ERROR(io.inputs.Consume(input.bytes, [&](Bytes piece) {
-    io.stream.Write(piece, position);
-    position += piece.size();
-  }));
+  ASSIGN_OR_RETURN(kernels::Buffer buffer, io.inputs.Borrow(io.stream, input.bytes));
+  if (buffer != nullptr) return buffer;
+  ASSIGN_OR_RETURN(buffer, io.stream.Allocate(input.bytes));
+  for (int64_t offset = 0; offset < input.bytes; offset += wire::kChunkBytes) {
+    const int64_t size = std::min(wire::kChunkBytes, input.bytes - offset);
+    std::byte* place = buffer.get() + offset;
+    if (io.stream.gpu()) {
+      ASSIGN_OR_RETURN(const Bytes piece, io.inputs.Next(size, io.stream.Staging(size)));
+      io.stream.Write(piece, place);
+    } else {
+      RETURN_IF_ERROR(io.inputs.Next(size, MutableBytes(place, size)).status());
+    }
+  }
   return buffer;
 }
 
 absl::StatusOr<std::vector<float>> ReceiveFloats(Exchange& io, const Input& input) {
-  ASSIGN_OR_RETURN(const Bytes data, io.inputs.Next(input.bytes));
+  ASSIGN_OR_RETURN(const Bytes data, io.inputs.Next(input.bytes, {}));
   std::vector<float> values(input.elements);
   for (int64_t i = 0; i < input.elements; ++i) {
     values[i] = kernels::LoadFloat(data.data(), input.dtype, i);
@@ -106,7 +113,9 @@ absl::Status CheckFinite(const Input& input, const kernels::ErrorSums& sums) {
 }
 
 absl::StatusOr<const void*> SlabPump::In(int64_t bytes) {
-  ASSIGN_OR_RETURN(const Bytes data, io_.inputs.Next(bytes));
+  ASSIGN_OR_RETURN(borrowed_, io_.inputs.Borrow(io_.stream, bytes));
+  if (borrowed_ != nullptr) return borrowed_.get();
+  ASSIGN_OR_RETURN(const Bytes data, io_.inputs.Next(bytes, io_.stream.Staging(bytes)));
   return io_.stream.In(data);
 }
 

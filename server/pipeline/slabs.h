@@ -9,7 +9,8 @@
 
 namespace quantd::server {
 
-// Copies the next input to the device, where it stays.
+// The next input on the device, where it stays. It may be the caller's own memory, so never write
+// to it.
 absl::StatusOr<kernels::Buffer> Receive(Exchange& io, const Input& input);
 // Reads the next input, which is small, as finite f32 values.
 absl::StatusOr<std::vector<float>> ReceiveFloats(Exchange& io, const Input& input);
@@ -71,6 +72,7 @@ class SlabPump {
 
   Exchange& io_;
   const Input& input_;
+  kernels::Buffer borrowed_;
   std::array<Step, 2> steps_;
   int current_ = 0;
   kernels::ErrorSums total_;

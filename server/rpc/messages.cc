@@ -4,6 +4,7 @@
 
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
+#include "proto/transport/payloads.h"
 #include "proto/wire.h"
 #include "server/rpc/parsed_size.h"
 
@@ -34,12 +35,6 @@ absl::Status Parse(grpc::ByteBuffer& bytes, Message& message) {
   if (message.ParseFromZeroCopyStream(&reader)) return absl::OkStatus();
   return Invalid("the message is not a %s, or has text that is not UTF-8; correct the client",
                  message.GetTypeName());
-}
-
-grpc::ByteBuffer Serialized(const Message& message) {
-  const grpc::Slice slice(message.ByteSizeLong());
-  message.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
-  return {&slice, 1};
 }
 
 }  // namespace
@@ -80,10 +75,15 @@ absl::StatusOr<bool> CallMessages::ReadWithinBudget(Message& request) {
   return true;
 }
 
-bool CallMessages::ReadData(Message& request) {
+bool CallMessages::ReadData(Message& request, std::deque<Bytes>& payload) {
   grpc::ByteBuffer bytes;
   if (!Receive(bytes)) return false;
   call_.ReadAhead();  // The window is small, so the client can send only what is asked for.
+  if (wire::ParseAroundPayload(bytes, request, payload_)) {
+    for (const grpc::Slice& slice : payload_)
+      payload.push_back(std::as_bytes(std::span(slice.begin(), slice.size())));
+    return true;
+  }
   absl::Status status =
       CheckedParsedSize(bytes, request, wire::kMaxMessageBytes + kUncountedBytes).status();
   if (status.ok()) status = Parse(bytes, request);
@@ -91,14 +91,26 @@ bool CallMessages::ReadData(Message& request) {
 }
 
 bool CallMessages::Await(absl::Time until, bool is_idle) {
-  if (is_idle) parsed_ = {};
+  if (is_idle) {
+    parsed_ = {};
+    payload_.clear();
+  }
   return call_.AwaitMessage(until, is_idle);
 }
 
-bool CallMessages::Write(const Message& response) { return Send(Serialized(response)); }
+bool CallMessages::Write(const Message& response) { return Send(wire::Serialized(response)); }
+
+bool CallMessages::WriteSerialized(SharedBytes response) {
+  const grpc::Slice slice = wire::SliceOf(std::move(response));
+  return Send({&slice, 1});
+}
+
+bool CallMessages::WriteChunk(int tensor, Bytes data) {
+  return Send(wire::ChunkMessage(tensor, grpc::Slice(data.data(), data.size())));
+}
 
 bool CallMessages::WriteLast(std::unique_ptr<Message> response) {
-  const grpc::ByteBuffer bytes = Serialized(*response);
+  const grpc::ByteBuffer bytes = wire::Serialized(*response);
   response.reset();
   received_.ShrinkTo(Charged(static_cast<int64_t>(bytes.Length())));
   return Send(bytes);
@@ -111,6 +123,7 @@ bool CallMessages::is_proxy_safe() const {
 void CallMessages::DiscardRest() {
   parsed_ = {};
   received_ = {};
+  payload_.clear();
   if (call_.is_exhausted()) return;
   const absl::Time give_up = absl::Now() + kCloseTimeout;
   const auto room =
@@ -121,7 +134,9 @@ void CallMessages::DiscardRest() {
 }
 
 bool CallMessages::Receive(grpc::ByteBuffer& bytes) {
+  payload_.clear();
   if (!failure_.ok() || !call_.Read(bytes)) return false;
+  bytes_read_ += static_cast<int64_t>(bytes.Length());
   metrics_.CountBytes(method_, Metrics::Direction::kIn, bytes.Length());
   return true;
 }

@@ -28,9 +28,12 @@ class CallMessages final : public Messages {
   CallMessages(Call& call, const char* method, MessageMemory& memory, Metrics& metrics);
 
   bool Read(google::protobuf::Message& request) override;
-  bool ReadData(google::protobuf::Message& request) override;
+  bool ReadData(google::protobuf::Message& request, std::deque<Bytes>& payload) override;
   bool Await(absl::Time until, bool is_idle) override;
   bool Write(const google::protobuf::Message& response) override;
+  bool WriteSerialized(SharedBytes response) override;
+  bool WriteChunk(int tensor, Bytes data) override;
+  int64_t bytes_read() const override { return bytes_read_; }
   bool is_proxy_safe() const override;
 
   // As Write, but frees the response before waiting for the client to take it.
@@ -58,6 +61,8 @@ class CallMessages final : public Messages {
   bool keeps_room_ = false;
   Budget::Reservation received_;
   Budget::Reservation parsed_;
+  std::vector<grpc::Slice> payload_;  // Of the last message.
+  int64_t bytes_read_ = 0;
   absl::Status failure_;
 };
 

@@ -29,7 +29,7 @@ class ObserveCall {
       RETURN_IF_ERROR(AwaitMessage(/*is_idle=*/true));
       v1::ObserveRequest request;
       if (!stream_.Read(request)) return Commit(/*asked=*/false, /*finish=*/false);
-      RETURN_IF_ERROR(Consume(request));
+      RETURN_IF_ERROR(Credit());
       RETURN_IF_ERROR(Handle(request));
     }
   }
@@ -47,22 +47,25 @@ class ObserveCall {
     return absl::OkStatus();
   }
 
-  absl::Status Consume(const v1::ObserveRequest& request) {
-    consumed_ += static_cast<int64_t>(request.ByteSizeLong());
-    if (!is_paced_ || consumed_ - credit_.consumed().bytes() < wire::kConsumedStepBytes)
+  absl::Status Credit() {
+    const int64_t consumed = stream_.bytes_read() - opening_bytes_;
+    if (!is_paced_ || consumed - credit_.consumed().bytes() < wire::kConsumedStepBytes)
       return absl::OkStatus();
-    credit_.mutable_consumed()->set_bytes(consumed_);
+    credit_.mutable_consumed()->set_bytes(consumed);
     return Sent(stream_.Write(credit_));
   }
 
   absl::Status Add(const v1::Batch& batch) {
     if (!batch.parts().empty()) last_key_ = batch.parts().rbegin()->key();
     v1::ObserveRequest data;
-    return ingest_.Add(batch, [&]() -> absl::StatusOr<Bytes> {
+    Payload payload;
+    return ingest_.Add(batch, [&]() -> absl::StatusOr<Ingest::Data> {
+      if (!payload.is_spent()) return Ingest::Data{payload.Take()};
       RETURN_IF_ERROR(AwaitMessage(/*is_idle=*/false));
-      if (!stream_.ReadData(data) || !data.has_data()) return absl::OutOfRangeError("no more data");
-      RETURN_IF_ERROR(Consume(data));
-      return wire::AsBytes(data.data());
+      if (!payload.Read(stream_, data, std::mem_fn(&v1::ObserveRequest::data)) || !data.has_data())
+        return absl::OutOfRangeError("no more data");
+      RETURN_IF_ERROR(Credit());
+      return Ingest::Data{payload.Take(), payload.size()};
     });
   }
 
@@ -71,8 +74,9 @@ class ObserveCall {
       case v1::ObserveRequest::kBatch:
         return Add(request.batch());
       case v1::ObserveRequest::kAskBounds:
-        return ingest_.SendBounds(request.ask_bounds(),
-                                  [this](const auto& page) { return Sent(stream_.Write(page)); });
+        return ingest_.SendBounds(request.ask_bounds(), [this](const SharedBytes& page) {
+          return Sent(stream_.WriteSerialized(page));
+        });
       case v1::ObserveRequest::kFlush:
         return Commit(/*asked=*/true, /*finish=*/false);
       case v1::ObserveRequest::kFinish:
@@ -108,7 +112,7 @@ class ObserveCall {
   const Caller& caller_;
   Messages& stream_;
   const bool is_paced_;
-  int64_t consumed_ = 0;
+  const int64_t opening_bytes_ = stream_.bytes_read();
   v1::ObserveResponse credit_;
   v1::EntryKey last_key_;
   int64_t acknowledged_;

@@ -58,13 +58,15 @@ absl::StatusOr<BoundsDesk::Page> BoundsDesk::Read(Store& store, const SessionKey
   ASSIGN_OR_RETURN(std::vector<v1::Bounds> found, store.ReadBounds(session, keys));
   const bool has_any =
       std::ranges::any_of(found, [](const auto& each) { return !each.data().empty(); });
-  auto page = std::make_shared<v1::ObserveResponse>();
-  for (v1::Bounds& bounds : found) *page->mutable_bounds()->add_bounds() = std::move(bounds);
+  v1::ObserveResponse response;
+  for (v1::Bounds& bounds : found) *response.mutable_bounds()->add_bounds() = std::move(bounds);
+  Page page{SharedBytes::Of(response.SerializeAsString()), has_any};
   if (!has_any) return page;  // The first commit will change that.
 
   const std::lock_guard lock(mutex_);
   kept_bytes_ +=
-      kept_.emplace_back(Kept{name, absl::Now(), page, name.size() + page->ByteSizeLong()}).bytes;
+      kept_.emplace_back(Kept{name, absl::Now(), page, name.size() + page.message.bytes.size()})
+          .bytes;
   while (kept_bytes_ > kMaxKeptBytes || kept_.size() > kMaxKeptPages) {
     kept_bytes_ -= kept_.front().bytes;
     kept_.pop_front();

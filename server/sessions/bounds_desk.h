@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 
+#include "kernels/base/shared_bytes.h"
 #include "server/scheduling/budget.h"
 #include "server/scheduling/shared_by_key.h"
 #include "server/store/store.h"
@@ -51,7 +52,10 @@ class BoundsTurns {
 // Thread-safe.
 class BoundsDesk {
  public:
-  using Page = std::shared_ptr<const v1::ObserveResponse>;
+  struct Page {
+    SharedBytes message;  // An ObserveResponse, which all its readers share.
+    bool has_bounds = false;
+  };
 
   std::shared_ptr<BoundsTurns> TurnsOf(const SessionKey& session) {
     return turns_.Get(session.text());

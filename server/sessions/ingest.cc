@@ -47,6 +47,7 @@ double ShareSent(const Delta& delta) {
 
 struct Ingest::Part {
   static absl::StatusOr<Part> Check(const v1::Batch& batch, const v1::Batch::Part& given);
+  absl::Status CheckContent();
 
   const v1::Batch::Part* given = nullptr;
   Registration entry;
@@ -67,37 +68,40 @@ absl::StatusOr<Ingest::Part> Ingest::Part::Check(const v1::Batch& batch,
             .number = given.number() != 0 ? given.number() : batch.first(),
             .batches = given.batches() != 0 ? given.batches() : 1};
   ASSIGN_OR_RETURN(part.entry.key, wire::CheckedKey(given.key()));
-  const std::string label = wire::KeyLabel(part.entry.key);
-  for (const std::string& alias : given.aliases()) {
-    RETURN_IF_ERROR(Within(label, wire::CheckName("alias", alias)));
-    part.entry.aliases.push_back(alias);
-  }
-  if (given.has_raw()) {
-    const DType dtype = wire::FromProto(given.raw().dtype());
-    const Shape shape = wire::ToShape(given.raw().shape());
-    ASSIGN_OR_RETURN(
-        part.observer,
-        Within(label, kernels::Observer::Create(dtype, shape, wire::OptionsOf(given.raw()),
-                                                part.entry.key.role() == v1::EntryKey::ROLE_GRAM)));
-    ASSIGN_OR_RETURN(part.data_bytes, ByteSize(dtype, shape));
-    part.entry.spec = part.observer->spec();
-  } else if (given.has_reduced()) {
-    ASSIGN_OR_RETURN(part.entry.spec, Within(label, wire::SpecOf(given.reduced())));
-    RETURN_IF_ERROR(wire::CheckRole(part.entry.key, part.entry.spec));
-    part.data_bytes = wire::StatisticsDataSize(part.entry.spec);
-  } else {
-    return Invalid("%s: the part has no content; set `raw` or `reduced`", label);
-  }
-  part.held_bytes = part.entry.spec.bytes();
-  if (!given.has_points()) return part;
-  const int64_t count = given.points().count();
-  if (given.has_raw() || !wire::CanHaveBounds(part.entry.spec) || count < 0 ||
-      count > 2 * part.entry.spec.width || given.reduced().row_counts().empty()) {
-    return Invalid("%s: these statistics cannot be sent as %d points; send them whole", label,
-                   count);
-  }
-  part.held_bytes = part.data_bytes = count * wire::kPointBytes;
+  if (const absl::Status status = part.CheckContent(); !status.ok())
+    return Within(wire::KeyLabel(part.entry.key), status);
+  if (given.has_reduced()) RETURN_IF_ERROR(wire::CheckRole(part.entry.key, part.entry.spec));
   return part;
+}
+
+absl::Status Ingest::Part::CheckContent() {
+  for (const std::string& alias : given->aliases()) {
+    RETURN_IF_ERROR(wire::CheckName("alias", alias));
+    entry.aliases.push_back(alias);
+  }
+  if (given->has_raw()) {
+    const DType dtype = wire::FromProto(given->raw().dtype());
+    const Shape shape = wire::ToShape(given->raw().shape());
+    ASSIGN_OR_RETURN(observer,
+                     kernels::Observer::Create(dtype, shape, wire::OptionsOf(given->raw()),
+                                               entry.key.role() == v1::EntryKey::ROLE_GRAM));
+    ASSIGN_OR_RETURN(data_bytes, ByteSize(dtype, shape));
+    entry.spec = observer->spec();
+  } else if (given->has_reduced()) {
+    ASSIGN_OR_RETURN(entry.spec, wire::SpecOf(given->reduced()));
+    data_bytes = wire::StatisticsDataSize(entry.spec);
+  } else {
+    return Invalid("the part has no content; set `raw` or `reduced`");
+  }
+  held_bytes = entry.spec.bytes();
+  if (!given->has_points()) return absl::OkStatus();
+  const int64_t count = given->points().count();
+  if (given->has_raw() || !wire::CanHaveBounds(entry.spec) || count < 0 ||
+      count > 2 * entry.spec.width || given->reduced().row_counts().empty()) {
+    return Invalid("these statistics cannot be sent as %d points; send them whole", count);
+  }
+  held_bytes = data_bytes = count * wire::kPointBytes;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Ingest>> Ingest::Open(Resources& resources, const Caller& caller,
@@ -134,7 +138,7 @@ Ingest::Ingest(Resources& resources, const Caller& caller, SessionKey session, b
       delta_{.last = status_.committed()} {}
 
 absl::Status Ingest::SendBounds(const v1::ObserveRequest::AskBounds& request,
-                                absl::FunctionRef<absl::Status(const v1::ObserveResponse&)> send) {
+                                absl::FunctionRef<absl::Status(const SharedBytes&)> send) {
   RETURN_IF_ERROR(wire::CheckCount("keys", request.keys_size()));
   std::vector<v1::EntryKey> keys;
   for (const v1::EntryKey& key : request.keys()) {
@@ -149,11 +153,10 @@ absl::Status Ingest::SendBounds(const v1::ObserveRequest::AskBounds& request,
     const auto page = rest.first(std::min<size_t>(rest.size(), wire::kBoundsPerMessage));
     rest = rest.subspan(page.size());
     ASSIGN_OR_RETURN(
-        const auto response,
+        const BoundsDesk::Page response,
         resources_.bounds_desk.Read(resources_.store, session_, page, turns_->outdated_until()));
-    const auto has_data = [](const v1::Bounds& each) { return !each.data().empty(); };
-    if (std::ranges::any_of(response->bounds().bounds(), has_data)) turns_->Lighten(turn_);
-    RETURN_IF_ERROR(send(*response));
+    if (response.has_bounds) turns_->Lighten(turn_);
+    RETURN_IF_ERROR(send(response.message));
   }
   holds_since_ = absl::Now();
   return absl::OkStatus();
@@ -267,9 +270,10 @@ absl::Status Ingest::Reduce(std::vector<Part>& parts, const NextData& next) {
   int64_t received = 0;
   const Part* current = parts.data();
   wire::ChunkReader reader([&]() -> absl::StatusOr<Bytes> {
-    absl::StatusOr<Bytes> data = next();
-    if (data.ok()) received += std::ssize(*data);
-    if (!absl::IsOutOfRange(data.status()) && received <= expected) return data;
+    const absl::StatusOr<Data> data = next();
+    if (!absl::IsOutOfRange(data.status())) RETURN_IF_ERROR(data.status());
+    if (data.ok()) received += data->message_bytes;
+    if (data.ok() && received <= expected) return data->run;
     return Invalid(
         "%s: the batch declares %d bytes, but %d were sent; correct its type, shape or data",
         wire::KeyLabel(current->entry.key), expected, received);
@@ -279,8 +283,8 @@ absl::Status Ingest::Reduce(std::vector<Part>& parts, const NextData& next) {
     if (part.given->has_points()) {
       std::string& points = part.points.emplace(part.data_bytes, '\0');
       RETURN_IF_ERROR(reader.Fill(wire::AsMutableBytes(points)));
-      RETURN_IF_ERROR(
-          Within(wire::KeyLabel(part.entry.key), wire::CheckPoints(points, part.entry.spec.width)));
+      if (const absl::Status sound = wire::CheckPoints(points, part.entry.spec.width); !sound.ok())
+        return Within(wire::KeyLabel(part.entry.key), sound);
     } else if (!part.observer) {
       ASSIGN_OR_RETURN(part.statistics, wire::ReadStatistics(part.given->reduced(), reader));
     } else if (!part.observer->empty()) {
@@ -288,12 +292,13 @@ absl::Status Ingest::Reduce(std::vector<Part>& parts, const NextData& next) {
                        resources_.NewStream(part.observer->BackendFor(resources_.backend),
                                             part.observer->device_bytes(), caller_));
       ASSIGN_OR_RETURN(part.statistics, part.observer->Run(*stream, [&](int64_t size) {
-        return reader.Next(size);
+        return reader.Next(size, stream->Staging(size));
       }));
     }
     if (!part.statistics) continue;
     part.rejected = part.statistics->Validate();
-    if (!part.rejected.ok() || part.statistics->MaxRows() == 0) part.statistics.reset();
+    const bool has_no_rows = !part.observer && part.given->reduced().row_counts().empty();
+    if (!part.rejected.ok() || has_no_rows) part.statistics.reset();
   }
   return absl::OkStatus();
 }

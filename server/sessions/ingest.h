@@ -13,8 +13,12 @@ namespace quantd::server {
 // for the batch at hand, and for those that it has yet to commit.
 class Ingest {
  public:
-  // Returns the bytes of the next `data` message. It may commit meanwhile.
-  using NextData = std::function<absl::StatusOr<Bytes>()>;
+  // The next run of the bytes of `data` messages.
+  struct Data {
+    Bytes run;
+    int64_t message_bytes = 0;  // If it starts a message: of all its runs.
+  };
+  using NextData = std::function<absl::StatusOr<Data>()>;  // It may commit meanwhile.
 
   // Takes the writer over from any earlier stream.
   static absl::StatusOr<std::unique_ptr<Ingest>> Open(Resources& resources, const Caller& caller,
@@ -23,9 +27,9 @@ class Ingest {
   // A batch then gets Unavailable, rather than wait longer for memory.
   void LimitWaits(absl::Duration longest) { longest_wait_ = longest; }
 
-  // Waits for the writer's turn, and passes pages of bounds to `send`.
+  // Waits for the writer's turn, and passes serialized pages of bounds to `send`.
   absl::Status SendBounds(const v1::ObserveRequest::AskBounds& request,
-                          absl::FunctionRef<absl::Status(const v1::ObserveResponse&)> send);
+                          absl::FunctionRef<absl::Status(const SharedBytes&)> send);
 
   // Reads the batch's bytes from `next`, which gives OutOfRange if something
   // else comes instead. On an error nothing of the batch is kept.

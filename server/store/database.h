@@ -52,6 +52,12 @@ class Transaction {
     return Query(sql, parameters).status();
   }
 
+  // As Execute, but it need not wait for the database. If the statement fails, then so does this
+  // call, a later one or the commit.
+  virtual absl::Status Defer(absl::string_view sql, absl::Span<const Parameter> parameters) {
+    return Execute(sql, parameters);
+  }
+
   // Waits for a lock, which lasts until the transaction ends. Only for writing.
   virtual absl::Status Lock(const std::string& name, LockMode mode = LockMode::kExclusive) = 0;
 

@@ -41,7 +41,7 @@ absl::StatusOr<EntryRow> EntryRow::From(const Row& row) {
 
 absl::Status EntryRow::Save(Transaction& sql) const {
   const std::string described = header.SerializeAsString();
-  return sql.Execute(
+  return sql.Defer(
       "UPDATE entries SET revision = $1, header = $2, origin = $3, point_pieces = $4, "
       "point_bytes = $5, checksum = $6 WHERE id = $7",
       {revision, Blob{described}, origin, point_pieces, point_bytes,

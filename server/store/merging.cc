@@ -58,9 +58,9 @@ absl::Status Rewrite(Transaction& sql, const Additions& additions, absl::string_
 
   RETURN_IF_ERROR(WritePiece(sql, {entry.id, PieceKind::kArrays}, arrays));
   if (!is_new) {
-    RETURN_IF_ERROR(sql.Execute("DELETE FROM pieces WHERE entry = $1 AND kind IN ($2, $3)",
-                                {entry.id, static_cast<int64_t>(PieceKind::kPoints),
-                                 static_cast<int64_t>(PieceKind::kBounds)}));
+    RETURN_IF_ERROR(sql.Defer("DELETE FROM pieces WHERE entry = $1 AND kind IN ($2, $3)",
+                              {entry.id, static_cast<int64_t>(PieceKind::kPoints),
+                               static_cast<int64_t>(PieceKind::kBounds)}));
   }
   entry.point_pieces = entry.point_bytes = 0;
   const std::string bounds = wire::BoundsOf(merged);

@@ -41,7 +41,7 @@ absl::Status Damaged() {
 }
 
 absl::Status WritePiece(Transaction& sql, const PieceKey& key, absl::string_view data) {
-  return sql.Execute(
+  return sql.Defer(
       "INSERT INTO pieces (entry, kind, number, checksum, data) VALUES ($1, $2, $3, $4, $5) "
       "ON CONFLICT (entry, kind, number) DO UPDATE SET checksum = $4, data = $5",
       {key.entry, static_cast<int64_t>(key.kind), key.number, ChecksumOf(key, data), Blob{data}});

@@ -41,6 +41,10 @@ class PostgresTransaction final : public Transaction {
     return connection_.Query(sql, parameters);
   }
 
+  absl::Status Defer(absl::string_view sql, absl::Span<const Parameter> parameters) override {
+    return connection_.Defer(sql, parameters);
+  }
+
   // Advisory locks cover rows that do not exist yet, and are granted in order,
   // where sharers of a row's lock could keep a deletion waiting for ever.
   absl::Status Lock(const std::string& name, LockMode mode) override {
@@ -121,12 +125,15 @@ class Postgres final : public Database {
         (access == Access::kWrite ? "READ COMMITTED" : "REPEATABLE READ READ ONLY") + "; " +
         LocalSettings() + "; SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)";
     absl::Cleanup roll_back = [&] {
-      if (connection != nullptr && !connection->broken()) connection->Run("ROLLBACK").IgnoreError();
+      if (connection == nullptr || connection->broken()) return;
+      connection->Settle().IgnoreError();
+      connection->Run("ROLLBACK").IgnoreError();
     };
     ASSIGN_OR_RETURN(const auto now, Begin(connection, begin.c_str(), absl::Seconds(10)));
     PostgresTransaction transaction(*connection,
                                     clock_ ? clock_() : absl::FromUnixMillis(now[0][0].integer));
     RETURN_IF_ERROR(body(transaction));
+    RETURN_IF_ERROR(connection->Settle().status());
     std::move(roll_back).Cancel();
     return connection->Run("COMMIT").status();
   }

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -21,6 +22,9 @@ constexpr Oid kByteaType = 17;
 constexpr Oid kBigintType = 20;
 constexpr Oid kTextType = 25;
 constexpr absl::Duration kPatience = absl::Seconds(5);
+// Of deferred statements, which libpq keeps until the socket takes them.
+constexpr int64_t kMaxDeferredBytes = 2 << 20;
+constexpr int kMaxDeferred = 1024;
 
 std::string FirstLine(const char* message) {
   const absl::string_view text = message != nullptr ? message : "";
@@ -93,7 +97,8 @@ absl::StatusOr<std::unique_ptr<PostgresConnection>> PostgresConnection::Open(
   if (PQstatus(raw) != CONNECTION_OK || PQsetnonblocking(raw, 1) != 0) {
     return connection->Broken(FirstLine(PQerrorMessage(raw)));
   }
-  PQsetNoticeProcessor(raw, [](void* /*unused*/, const char* /*notice*/) {}, nullptr);
+  PQsetNoticeProcessor(
+      raw, [](void* /*unused*/, const char* /*notice*/) {}, nullptr);
   return connection;
 }
 
@@ -103,6 +108,35 @@ absl::StatusOr<std::vector<Row>> PostgresConnection::Run(const char* sql, absl::
 
 absl::StatusOr<std::vector<Row>> PostgresConnection::Query(absl::string_view sql,
                                                            absl::Span<const Parameter> parameters) {
+  RETURN_IF_ERROR(Send(sql, parameters));
+  return Settle();
+}
+
+absl::Status PostgresConnection::Defer(absl::string_view sql,
+                                       absl::Span<const Parameter> parameters) {
+  RETURN_IF_ERROR(Send(sql, parameters));
+  if (deferred_ < kMaxDeferred && deferred_bytes_ < kMaxDeferredBytes) return absl::OkStatus();
+  return Settle().status();
+}
+
+absl::StatusOr<std::vector<Row>> PostgresConnection::Settle() {
+  absl::StatusOr<std::vector<Row>> last = std::vector<Row>();
+  if (deferred_ == 0) return last;
+  PGconn* connection = connection_.get();
+  const bool sent = PQpipelineSync(connection) != 0;
+  for (deferred_bytes_ = 0; deferred_ > 0; --deferred_) {
+    absl::StatusOr<std::vector<Row>> rows = Results(sent, kStatementTimeout);
+    if (last.ok()) last = std::move(rows);
+    if (broken_) return last;
+  }
+  RETURN_IF_ERROR(AwaitResult(absl::Now(), kStatementTimeout));
+  PQclear(PQgetResult(connection));  // Of the sync.
+  if (PQexitPipelineMode(connection) == 0) return Broken(FirstLine(PQerrorMessage(connection)));
+  return last;
+}
+
+absl::Status PostgresConnection::Send(absl::string_view sql,
+                                      absl::Span<const Parameter> parameters) {
   const int count = static_cast<int>(parameters.size());
   std::vector<uint64_t> integers(count);
   std::vector<Oid> types;
@@ -127,15 +161,21 @@ absl::StatusOr<std::vector<Row>> PostgresConnection::Query(absl::string_view sql
   PGconn* connection = connection_.get();
   const std::string text(sql);
   if (!prepared_.contains(text)) {
+    RETURN_IF_ERROR(Settle().status());
     const std::string name = absl::StrCat("s", prepared_.size());
     const int sent = PQsendPrepare(connection, name.c_str(), text.c_str(), count, types.data());
     RETURN_IF_ERROR(Results(sent != 0, kStatementTimeout).status());
     prepared_[text] = name;
   }
   const std::vector<int> binary(count, 1);
-  return Results(PQsendQueryPrepared(connection, prepared_[text].c_str(), count, values.data(),
-                                     lengths.data(), binary.data(), /*resultFormat=*/1) != 0,
-                 kStatementTimeout);
+  if (PQenterPipelineMode(connection) == 0 ||
+      PQsendQueryPrepared(connection, prepared_[text].c_str(), count, values.data(), lengths.data(),
+                          binary.data(), /*resultFormat=*/1) == 0) {
+    return Broken(FirstLine(PQerrorMessage(connection)));
+  }
+  ++deferred_;
+  deferred_bytes_ = std::accumulate(lengths.begin(), lengths.end(), deferred_bytes_);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<Row>> PostgresConnection::Results(bool sent, absl::Duration timeout) {
@@ -150,6 +190,7 @@ absl::StatusOr<std::vector<Row>> PostgresConnection::Results(bool sent, absl::Du
                                                                 PQclear);
     if (result == nullptr) break;
     const ExecStatusType outcome = PQresultStatus(result.get());
+    if (outcome == PGRES_PIPELINE_ABORTED) continue;  // An earlier one has given the cause.
     if (outcome != PGRES_TUPLES_OK && outcome != PGRES_COMMAND_OK) {
       status.Update(Failure(result.get()));
     } else if (absl::string_view(PQcmdStatus(result.get())) == "ROLLBACK" && status.ok()) {

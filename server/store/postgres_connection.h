@@ -22,11 +22,17 @@ class PostgresConnection {
   static absl::StatusOr<std::unique_ptr<PostgresConnection>> Open(const std::string& url,
                                                                   const std::atomic<bool>& lost);
 
-  // Runs statements without parameters, and returns the last one's rows.
+  // Runs statements without parameters, and returns the last one's rows. None may be deferred.
   absl::StatusOr<std::vector<Row>> Run(const char* sql, absl::Duration timeout = kStatementTimeout);
   // Runs one statement, which is prepared on first use. Values travel in binary.
   absl::StatusOr<std::vector<Row>> Query(absl::string_view sql,
                                          absl::Span<const Parameter> parameters);
+
+  // Sends one down libpq's pipeline, so that many share a round trip. A failure may show only in a
+  // later Defer, Query or Settle.
+  absl::Status Defer(absl::string_view sql, absl::Span<const Parameter> parameters);
+  // Waits for the deferred statements, and returns the last one's rows.
+  absl::StatusOr<std::vector<Row>> Settle();
 
   // Whether it is of no more use.
   bool broken() const { return broken_; }
@@ -36,6 +42,7 @@ class PostgresConnection {
  private:
   explicit PostgresConnection(pg_conn* connection, const std::atomic<bool>& lost);
 
+  absl::Status Send(absl::string_view sql, absl::Span<const Parameter> parameters);
   absl::StatusOr<std::vector<Row>> Results(bool sent, absl::Duration timeout);
   absl::Status AwaitResult(absl::Time started, absl::Duration timeout);
   absl::Status Failure(const pg_result* result);
@@ -44,6 +51,8 @@ class PostgresConnection {
   std::unique_ptr<pg_conn, void (*)(pg_conn*)> connection_;
   const std::atomic<bool>& lost_;
   std::map<std::string, std::string> prepared_;  // Names, by SQL.
+  int deferred_ = 0;
+  int64_t deferred_bytes_ = 0;
   bool broken_ = false;
   bool conflict_ = false;
 };

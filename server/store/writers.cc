@@ -32,7 +32,7 @@ absl::StatusOr<WriterStatus> SaveWriter(SessionScope& scope, const WriterRow& wr
   const WriterStatus& status = writer.status;
   WriterStatus rejections;
   *rejections.mutable_rejections() = status.rejections();
-  RETURN_IF_ERROR(scope.sql.Execute(
+  RETURN_IF_ERROR(scope.sql.Defer(
       "INSERT INTO writers (session, name, instance, state, epoch, committed, rejected, "
       "rejections, "
       "host, job_rank, lease, active, replaced, started, launch) "

@@ -36,6 +36,20 @@ class Scripted final : public server::Messages {
   bool Write(const google::protobuf::Message& response) override {
     return receive_(static_cast<const Response&>(response));
   }
+  bool WriteSerialized(SharedBytes bytes) override {
+    Response response;
+    Require(response.ParseFromArray(bytes.bytes.data(), static_cast<int>(bytes.bytes.size())),
+            "a serialized reply can be read");
+    return receive_(response);
+  }
+  bool WriteChunk(int tensor, Bytes data) override {
+    Response response;
+    if constexpr (requires { response.chunk(); }) {
+      response.mutable_chunk()->set_tensor(tensor);
+      response.mutable_chunk()->set_data(data.data(), data.size());
+    }
+    return receive_(response);
+  }
 
  private:
   std::deque<Request>& requests_;

@@ -26,6 +26,9 @@ namespace quantd {
 namespace client {
 class Connection;
 }
+namespace wire {
+class DirectCalls;
+}
 
 struct ClientOptions {
   // How long Connect waits for the server's first answer.
@@ -89,6 +92,9 @@ class Client {
                                         const CallOptions& call = {});
   // Uses a channel of the caller's. Of the credentials, only the token applies.
   explicit Client(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options = {});
+  // For quantd's own programs, with the server that they embed.
+  Client(std::shared_ptr<grpc::Channel> channel, const ClientOptions& options,
+         std::shared_ptr<wire::DirectCalls> direct);
 
   // Creates the session, or joins it. An empty name makes a fresh one.
   absl::StatusOr<Session> OpenSession(const std::string& name = "",

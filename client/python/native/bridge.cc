@@ -70,12 +70,13 @@ void WithGil(absl::FunctionRef<void()> work) {
 
 void RunBlocking(Timeout timeout, const std::function<void(const CallOptions&)>& work) {
   CheckNotForked();
-  NoteCallersGpu();
+  const bool has_cuda = NoteCallersGpu();
   std::stop_source stop;
   const CallOptions call{timeout ? absl::Now() + absl::Seconds(*timeout) : absl::InfiniteFuture(),
                          stop.get_token()};
-  if (!OnMainThread()) return WithoutGil([&] { work(call); });
-  // Python runs signal handlers only on this thread, so the work needs another.
+  if (!OnMainThread() && !has_cuda) return WithoutGil([&] { work(call); });
+  // Python runs signal handlers only on the main thread, and an embedded server would change
+  // its thread's current GPU. So the work needs another.
   std::future<void> done = std::async(std::launch::async, [&] { work(call); });
   const auto finishes_soon = [&] {
     bool ready = false;

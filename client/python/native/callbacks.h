@@ -4,6 +4,7 @@
 
 #include <list>
 #include <mutex>
+#include <variant>
 
 #include "client/python/native/bridge.h"
 #include "quantd/client.h"
@@ -11,6 +12,12 @@
 namespace quantd::python {
 
 using OnProgress = std::optional<nb::typed<nb::callable, void(int64_t, int64_t)>>;
+
+// A tensor in a GPU's memory: its type's name, its shape, its address, and what keeps it alive.
+using TensorOnGpu = std::tuple<std::string, Shape, uintptr_t, nb::object>;
+using Loaded = std::variant<TensorIn, TensorOnGpu>;
+// Loads a tensor, and leaves it on a GPU only if that is the one named.
+using Load = nb::typed<nb::callable, Loaded(std::optional<int>)>;
 
 // Calls back into Python from the library's threads. The first exception ends the
 // run, and is raised again once that has returned. Create and destroy it with the GIL.
@@ -24,6 +31,9 @@ class Callbacks {
   // Reads from the tensor that `load` returns. No two loads run at once.
   absl::Status Read(const TensorSource& declared, const nb::object& load, int64_t offset,
                     MutableBytes out);
+  // Likewise lends it. It stays loaded while the loan lasts.
+  absl::StatusOr<Loan> Lend(const TensorSource& declared, const nb::object& load,
+                            std::optional<int> gpu);
 
   template <class Work>
   auto Call(Timeout timeout, const Work& work) {
@@ -42,7 +52,7 @@ class Callbacks {
  private:
   // Ends the run from a callback that can return no status.
   struct Raised : std::exception {};
-  struct Loaded {
+  struct Kept {
     const nb::object* from;
     TensorIn tensor;
     TensorView view;
@@ -54,7 +64,7 @@ class Callbacks {
   const int concurrency_;
   std::exception_ptr thrown_;  // Guarded by the GIL.
   std::mutex mutex_;
-  std::list<Loaded> loaded_;  // The last that was read comes first.
+  std::list<Kept> loaded_;  // The last that was read comes first.
 };
 
 }  // namespace quantd::python

@@ -16,15 +16,16 @@ std::atomic<int> noted = 0;
 
 }  // namespace
 
-void NoteCallersGpu() {
+bool NoteCallersGpu() {
   if (get_device == nullptr) {
     // Only if the process has loaded the driver already.
     void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    if (driver == nullptr) return;
+    if (driver == nullptr) return false;
     get_device = reinterpret_cast<GetDevice>(dlsym(driver, "cuCtxGetDevice"));
   }
   const GetDevice ask = get_device;
   if (int gpu = 0; ask != nullptr && ask(&gpu) == 0) noted = gpu;
+  return true;
 }
 
 int CallersGpu() { return noted; }

@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdlib>
@@ -84,10 +85,11 @@ struct PyModel {
   Model Through(Callbacks& callbacks) const {
     Model bound = model;
     for (const auto& entry : loaders) {
-      bound.tensors[entry.first].read = [&callbacks, &declared = model.tensors.at(entry.first),
-                                         &load = entry.second](int64_t offset, MutableBytes out) {
-        return callbacks.Read(declared, load, offset, out);
-      };
+      const auto declared = std::cref(model.tensors.at(entry.first));
+      const auto load = std::cref(entry.second);
+      TensorSource& source = bound.tensors[entry.first];
+      source.read = std::bind_front(&Callbacks::Read, &callbacks, declared, load);
+      source.SetLender(std::bind_front(&Callbacks::Lend, &callbacks, declared, load));
     }
     return bound;
   }
@@ -148,7 +150,7 @@ struct PyClient {
                                               .choose_gpu = CallersGpu},
                                              call.deadline, call.stop));
           embedded = Share(std::move(started));
-          return Client(embedded->InProcessChannel(), options);
+          return Client(embedded->InProcessChannel(), options, embedded->direct_calls());
         })));
     const std::string warning = embedded != nullptr ? embedded->StoreWarning() : "";
     if (!warning.empty() && PyErr_WarnEx(PyExc_UserWarning, warning.c_str(), 2) != 0)
@@ -306,7 +308,7 @@ void BindModels(nb::module_& module) {
       .def_static("open", [](const std::string& path) { return PyModel{Unwrap(OpenModel(path))}; })
       .def("add",
            [](PyModel& self, const std::string& name, const std::string& dtype, const Shape& shape,
-              const nb::typed<nb::callable, TensorIn()>& load) {
+              const Load& load) {
              self.model.tensors[name] = {TypeNamed(dtype), shape, nullptr};
              self.loaders[name] = load;
            })

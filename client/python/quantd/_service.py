@@ -18,7 +18,15 @@ from quantd._progress import Progress, progress_bar
 from quantd._report import Artifact, Report
 from quantd._scheme import has_static_scale
 from quantd._sessions import BaseSession
-from quantd._tensors import LazyTensor, Tensor, as_tensor, type_code, wait_for_side_streams
+from quantd._tensors import (
+    LazyTensor,
+    Lent,
+    Tensor,
+    as_tensor,
+    lend,
+    type_code,
+    wait_for_side_streams,
+)
 
 # The defaults of `connect`, in seconds.
 CONNECT_TIMEOUT = 10
@@ -44,9 +52,8 @@ def native_model(source: Any, files: Sequence[str] = ()) -> _native.Model:
     for name, value in without_training_state(source).items():
         lazy = value if isinstance(value, LazyTensor) else _deferred(name, value)
 
-        def load(name: str = name, lazy: LazyTensor = lazy) -> tuple[str, Sequence[int], Any]:
-            tensor = as_tensor(lazy.load(), f'tensor "{name}"')
-            return tensor.dtype, tensor.shape, tensor.data
+        def load(gpu: int | None, name: str = name, lazy: LazyTensor = lazy) -> Lent:
+            return lend(lazy.load(), gpu, f'tensor "{name}"')
 
         model.add(name, type_code(lazy.dtype), list(lazy.shape), load)
     return model

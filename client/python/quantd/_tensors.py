@@ -36,6 +36,10 @@ _TYPE_NAMES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _TYPE_CODES = {name: code for code, name in _TYPE_NAMES.items()}
+_GPU_ALIGNMENT = 16
+
+# A type, a shape, and either the bytes, or their address on a GPU and what keeps them there.
+Lent = tuple[str, Sequence[int], Any] | tuple[str, Sequence[int], int, object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +105,19 @@ def wait_for_side_streams() -> None:
         # Waiting for a default stream is needless, and would open a GPU that is not in use.
         if (stream := torch.cuda.current_stream(index)) != torch.cuda.default_stream(index):
             stream.synchronize()
+
+
+def lend(array: Any, gpu: int | None, label: str) -> Lent:
+    """Leaves a PyTorch tensor where it is if that is on `gpu`. Any other goes to the CPU."""
+    is_plain = getattr(array, "is_cuda", False) and not hasattr(array, "placements")
+    if is_plain and array.device.index == gpu:
+        dense = array.detach().contiguous()
+        if dense.data_ptr() % _GPU_ALIGNMENT:
+            dense = dense.clone()
+        sys.modules["torch"].cuda.current_stream(gpu).synchronize()
+        return type_code(dense.dtype), tuple(dense.shape), dense.data_ptr(), dense
+    tensor = as_tensor(array, label)
+    return tensor.dtype, tensor.shape, tensor.data
 
 
 def as_tensor(array: Any, label: str) -> Tensor:

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -57,6 +58,15 @@ struct Tensor {
   TensorView view() const { return {dtype, shape, data}; }
 };
 
+// All of a tensor's bytes, where they already lie. They must not change while the loan lasts.
+struct Loan {
+  Bytes data;
+  bool is_on_gpu = false;                  // If so, `data` is aligned to 16 bytes, and is ready.
+  std::shared_ptr<const void> owner = {};  // Dropped when the loan ends, on any thread.
+};
+// Lends the host's memory, or that of the CUDA device `gpu` if one is named.
+using Lend = std::function<absl::StatusOr<Loan>(std::optional<int> gpu)>;
+
 // A tensor that is read piece by piece, so that it never has to fit in memory.
 struct TensorSource {
   DType dtype = DType::kF32;
@@ -67,6 +77,11 @@ struct TensorSource {
 
   // Reads from `view`, whose memory must outlive the source.
   static TensorSource Of(const TensorView& view);
+
+  // Lets an embedded server use the bytes in place, and not `read` them, until that is replaced.
+  void SetLender(Lend lend);
+  // Null if it has none.
+  const Lend* lender() const;
 };
 
 }  // namespace quantd

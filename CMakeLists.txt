@@ -18,7 +18,7 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_path(RAPIDJSON_INCLUDE rapidjson/encodedstream.h REQUIRED)
 find_path(XXHASH_INCLUDE xxhash.h REQUIRED)
 find_package(SQLite3 REQUIRED)
-find_package(PostgreSQL REQUIRED)
+find_package(PostgreSQL 14 REQUIRED)  # For libpq's pipelines.
 pkg_check_modules(Prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 pkg_check_modules(Microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.71)
 

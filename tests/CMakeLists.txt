@@ -26,8 +26,8 @@ function(quantd_suite name)
 endfunction()
 
 quantd_suite(backend_suite kernels/backend_suite.cc)
-quantd_suite(method_suites server/fitting_test.cc server/histogram_test.cc server/methods_test.cc
-  server/smoothing_test.cc server/stages_test.cc server/vectors_test.cc)
+quantd_suite(method_suites server/direct_test.cc server/fitting_test.cc server/histogram_test.cc
+  server/methods_test.cc server/smoothing_test.cc server/stages_test.cc server/vectors_test.cc)
 
 # Suites named Long* run only with `scripts/test long`.
 function(quantd_test name)
@@ -44,7 +44,8 @@ quantd_test(kernels_test kernels/cpu_test.cc kernels/rules_test.cc kernels/shape
 target_link_libraries(kernels_test PRIVATE backend_suite hwy::hwy TBB::tbb)
 
 quantd_test(server_test server/protocol_test.cc server/scheduling_test.cc server/store_test.cc
-  server/store_leases_test.cc server/store_values_test.cc server/parsed_size_test.cc)
+  server/store_leases_test.cc server/store_values_test.cc server/parsed_size_test.cc
+  server/payloads_test.cc)
 target_link_libraries(server_test PRIVATE method_suites)
 
 quantd_test(client_test client/credentials_test.cc client/files_test.cc

@@ -152,7 +152,9 @@ class DirectCall final : public wire::DirectClient {
   }
 
   absl::Status Advance(int64_t bytes) override {
-    RETURN_IF_ERROR(attempt_.TellProgress(sent_ += bytes));
+    sent_ += bytes;
+    if (sent_ - told_ >= wire::kConsumedStepBytes)
+      RETURN_IF_ERROR(attempt_.TellProgress(told_ = sent_));
     return CheckCall(call_);
   }
 
@@ -164,6 +166,7 @@ class DirectCall final : public wire::DirectClient {
   TensorAttempt<Start, Response>& attempt_;
   const CallOptions& call_;
   int64_t sent_ = 0;
+  int64_t told_ = 0;
 };
 
 template <class Request, class Response>

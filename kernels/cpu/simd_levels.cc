@@ -26,22 +26,22 @@ size_t FindAboveLevelsImpl(std::span<const float> values, float sign, const uint
   const auto origin =
       hn::Set(di, static_cast<int32_t>(levels.lowest - Levels::kFirstPositive * levels.step));
   const auto step = hn::Set(di, static_cast<int32_t>(levels.step));
-  const auto flip = hn::Set(di, sign < 0 ? INT32_MIN : 0);
   constexpr size_t kRun = 64;
   constexpr size_t kPrefetchValues = 512;
-  // Beside a level that is not negative, floats order as their bits do.
   const auto mark = [&](size_t first, auto are_positive) HWY_ATTR {
     uint64_t marks = 0;
 #pragma GCC unroll 8
     for (size_t i = 0; i < kRun; i += lanes) {
       const auto code = hn::PromoteTo(di, hn::LoadU(d8, codes + first + i));
-      auto level = hn::Add(origin, hn::Mul(code, step));
-      if constexpr (!are_positive) level = hn::IfThenZeroElse(hn::Eq(code, hn::Set(di, 1)), level);
-      const auto reach = hn::Xor(hn::BitCast(di, hn::LoadU(d, values.data() + first + i)), flip);
-      auto is_above = hn::Gt(reach, level);
-      if constexpr (!are_positive) is_above = hn::Or(is_above, hn::Eq(code, hn::Zero(di)));
+      auto level = hn::BitCast(d, hn::Add(origin, hn::Mul(code, step)));
+      if constexpr (!are_positive) {
+        level = hn::IfThenZeroElse(hn::RebindMask(d, hn::Eq(code, hn::Set(di, 1))), level);
+        level = hn::IfThenElse(hn::RebindMask(d, hn::Eq(code, hn::Zero(di))), hn::Set(d, -INFINITY),
+                               level);
+      }
+      const auto reach = hn::Mul(hn::LoadU(d, values.data() + first + i), hn::Set(d, sign));
       uint64_t above = 0;
-      hn::StoreMaskBits(di, is_above, reinterpret_cast<uint8_t*>(&above));
+      hn::StoreMaskBits(d, hn::Gt(reach, level), reinterpret_cast<uint8_t*>(&above));
       marks |= above << i;
     }
     return marks;

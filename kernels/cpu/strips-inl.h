@@ -1,6 +1,9 @@
 // The encoder's short way, for codes of 8 or 4 bits. It rounds a strip of four vectors, whose codes
 // fill one, and packs them while they are in registers. It keeps no restored values, so a tile
 // whose sums are not sound must be done again the general way.
+//
+// It divides. The CUDA kernels' product with two corrections is slower on a CPU whose divider would
+// otherwise be idle.
 #if defined(QUANTD_KERNELS_CPU_STRIPS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef QUANTD_KERNELS_CPU_STRIPS_INL_H
 #undef QUANTD_KERNELS_CPU_STRIPS_INL_H

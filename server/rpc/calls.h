@@ -10,6 +10,12 @@
 
 namespace quantd::server {
 
+// Bytes that lie in several places.
+struct Runs {
+  std::deque<Bytes> runs;
+  std::shared_ptr<const void> owner;
+};
+
 // A call's messages, in both directions. For the call's own fiber.
 class Messages {
  public:
@@ -19,9 +25,8 @@ class Messages {
   // Read, or until the call is idle.
   virtual bool Read(google::protobuf::Message& request) = 0;
   // As Read, for a piece of a tensor, which the call's kStreamOverheadBytes have room for. Its
-  // bytes may be left out of `request`, where they arrived. They are then the `payload`, until the
-  // next read.
-  virtual bool ReadData(google::protobuf::Message& request, std::deque<Bytes>& /*payload*/) {
+  // bytes may be left out of `request`, where they arrived. They are then the `payload`.
+  virtual bool ReadData(google::protobuf::Message& request, Runs& /*payload*/) {
     return Read(request);
   }
   // Whether a read would now return at once. False at `until`, or when the call is woken for
@@ -44,24 +49,24 @@ class Payload {
   // `bytes_of(request)` gives those that the message itself holds. False if there is no message.
   template <class Request, class BytesOf>
   bool Read(Messages& stream, Request& request, const BytesOf& bytes_of) {
-    runs_.clear();
-    if (!stream.ReadData(request, runs_)) return false;
-    if (runs_.empty()) runs_.push_back(std::as_bytes(std::span(bytes_of(request))));
+    left_ = {};
+    if (!stream.ReadData(request, left_)) return false;
+    if (left_.runs.empty()) left_.runs.push_back(std::as_bytes(std::span(bytes_of(request))));
     size_ = 0;
-    for (const Bytes run : runs_) size_ += std::ssize(run);
+    for (const Bytes run : left_.runs) size_ += std::ssize(run);
     return true;
   }
 
   int64_t size() const { return size_; }
-  bool is_spent() const { return runs_.empty(); }
+  bool is_spent() const { return left_.runs.empty(); }
   Bytes Take() {
-    const Bytes run = runs_.front();
-    runs_.pop_front();
+    const Bytes run = left_.runs.front();
+    left_.runs.pop_front();
     return run;
   }
 
  private:
-  std::deque<Bytes> runs_;
+  Runs left_;
   int64_t size_ = 0;
 };
 

@@ -75,13 +75,15 @@ absl::StatusOr<bool> CallMessages::ReadWithinBudget(Message& request) {
   return true;
 }
 
-bool CallMessages::ReadData(Message& request, std::deque<Bytes>& payload) {
+bool CallMessages::ReadData(Message& request, Runs& payload) {
   grpc::ByteBuffer bytes;
   if (!Receive(bytes)) return false;
   call_.ReadAhead();  // The window is small, so the client can send only what is asked for.
-  if (wire::ParseAroundPayload(bytes, request, payload_)) {
-    for (const grpc::Slice& slice : payload_)
-      payload.push_back(std::as_bytes(std::span(slice.begin(), slice.size())));
+  const auto slices = std::make_shared<std::vector<grpc::Slice>>();
+  if (wire::ParseAroundPayload(bytes, request, *slices)) {
+    for (const grpc::Slice& slice : *slices)
+      payload.runs.push_back(std::as_bytes(std::span(slice.begin(), slice.size())));
+    payload.owner = slices;
     return true;
   }
   absl::Status status =
@@ -91,10 +93,7 @@ bool CallMessages::ReadData(Message& request, std::deque<Bytes>& payload) {
 }
 
 bool CallMessages::Await(absl::Time until, bool is_idle) {
-  if (is_idle) {
-    parsed_ = {};
-    payload_.clear();
-  }
+  if (is_idle) parsed_ = {};
   return call_.AwaitMessage(until, is_idle);
 }
 
@@ -123,7 +122,6 @@ bool CallMessages::is_proxy_safe() const {
 void CallMessages::DiscardRest() {
   parsed_ = {};
   received_ = {};
-  payload_.clear();
   if (call_.is_exhausted()) return;
   const absl::Time give_up = absl::Now() + kCloseTimeout;
   const auto room =
@@ -134,7 +132,6 @@ void CallMessages::DiscardRest() {
 }
 
 bool CallMessages::Receive(grpc::ByteBuffer& bytes) {
-  payload_.clear();
   if (!failure_.ok() || !call_.Read(bytes)) return false;
   bytes_read_ += static_cast<int64_t>(bytes.Length());
   metrics_.CountBytes(method_, Metrics::Direction::kIn, bytes.Length());

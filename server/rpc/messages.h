@@ -28,7 +28,7 @@ class CallMessages final : public Messages {
   CallMessages(Call& call, const char* method, MessageMemory& memory, Metrics& metrics);
 
   bool Read(google::protobuf::Message& request) override;
-  bool ReadData(google::protobuf::Message& request, std::deque<Bytes>& payload) override;
+  bool ReadData(google::protobuf::Message& request, Runs& payload) override;
   bool Await(absl::Time until, bool is_idle) override;
   bool Write(const google::protobuf::Message& response) override;
   bool WriteSerialized(SharedBytes response) override;
@@ -61,7 +61,6 @@ class CallMessages final : public Messages {
   bool keeps_room_ = false;
   Budget::Reservation received_;
   Budget::Reservation parsed_;
-  std::vector<grpc::Slice> payload_;  // Of the last message.
   int64_t bytes_read_ = 0;
   absl::Status failure_;
 };

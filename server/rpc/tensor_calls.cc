@@ -47,8 +47,10 @@ absl::Status AdmitAndRun(Resources& resources, const Caller& caller, TensorPeer&
   RETURN_IF_ERROR(peer.Reply(admitted));
   peer.Begin(plan);
   Exchange io{peer, std::bind_front(&TensorPeer::Send, &peer), device, host};
-  RETURN_IF_ERROR(job(io));
-  return peer.End();
+  const absl::Status status = job(io);
+  if (absl::IsCancelled(status) && absl::Now() > caller.deadline)
+    return absl::DeadlineExceededError("the deadline passed");
+  return status.ok() ? peer.End() : status;
 }
 
 }  // namespace

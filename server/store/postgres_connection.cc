@@ -123,14 +123,13 @@ absl::StatusOr<std::vector<Row>> PostgresConnection::Settle() {
   absl::StatusOr<std::vector<Row>> last = std::vector<Row>();
   if (deferred_ == 0) return last;
   PGconn* connection = connection_.get();
-  const bool sent = PQpipelineSync(connection) != 0;
   for (deferred_bytes_ = 0; deferred_ > 0; --deferred_) {
-    absl::StatusOr<std::vector<Row>> rows = Results(sent, kStatementTimeout);
+    absl::StatusOr<std::vector<Row>> rows = Results(/*sent=*/true, kStatementTimeout);
     if (last.ok()) last = std::move(rows);
-    if (broken_) return last;
+    if (broken_) return last.ok() ? Broken("it was cut off") : last.status();
+    RETURN_IF_ERROR(AwaitResult(absl::Now(), kStatementTimeout));
+    PQclear(PQgetResult(connection));  // Of its sync.
   }
-  RETURN_IF_ERROR(AwaitResult(absl::Now(), kStatementTimeout));
-  PQclear(PQgetResult(connection));  // Of the sync.
   if (PQexitPipelineMode(connection) == 0) return Broken(FirstLine(PQerrorMessage(connection)));
   return last;
 }
@@ -168,9 +167,11 @@ absl::Status PostgresConnection::Send(absl::string_view sql,
     prepared_[text] = name;
   }
   const std::vector<int> binary(count, 1);
+  // Only after a sync does the server time a transaction that is idle, and holds its locks.
   if (PQenterPipelineMode(connection) == 0 ||
       PQsendQueryPrepared(connection, prepared_[text].c_str(), count, values.data(), lengths.data(),
-                          binary.data(), /*resultFormat=*/1) == 0) {
+                          binary.data(), /*resultFormat=*/1) == 0 ||
+      PQpipelineSync(connection) == 0) {
     return Broken(FirstLine(PQerrorMessage(connection)));
   }
   ++deferred_;
@@ -190,7 +191,6 @@ absl::StatusOr<std::vector<Row>> PostgresConnection::Results(bool sent, absl::Du
                                                                 PQclear);
     if (result == nullptr) break;
     const ExecStatusType outcome = PQresultStatus(result.get());
-    if (outcome == PGRES_PIPELINE_ABORTED) continue;  // An earlier one has given the cause.
     if (outcome != PGRES_TUPLES_OK && outcome != PGRES_COMMAND_OK) {
       status.Update(Failure(result.get()));
     } else if (absl::string_view(PQcmdStatus(result.get())) == "ROLLBACK" && status.ok()) {
@@ -240,8 +240,9 @@ absl::Status PostgresConnection::Failure(const PGresult* result) {
   // Its connection, a shutdown, or a primary that has become a standby.
   if (is({"08", "57P", "25P03", "25006"})) return Broken(cause);
   // A deadlock, a long wait for a lock, or a row that was just added or removed.
-  conflict_ = is({"40", "55P03", "23505", "23503"});
-  if (conflict_ || is({"57"})) return failure(absl::StatusCode::kUnavailable, "try again");
+  const bool is_conflict = is({"40", "55P03", "23505", "23503"});
+  conflict_ |= is_conflict;  // The statements that were deferred after it fail too.
+  if (is_conflict || is({"57"})) return failure(absl::StatusCode::kUnavailable, "try again");
   if (is({"53", "58"}))
     return failure(absl::StatusCode::kUnavailable, "check its disk and memory, and try again");
   if (is({"22", "54"})) return failure(absl::StatusCode::kInvalidArgument, "correct the request");

@@ -28,7 +28,7 @@ class PostgresConnection {
   absl::StatusOr<std::vector<Row>> Query(absl::string_view sql,
                                          absl::Span<const Parameter> parameters);
 
-  // Sends one down libpq's pipeline, so that many share a round trip. A failure may show only in a
+  // Sends one down libpq's pipeline, and does not wait for it. A failure may show only in a
   // later Defer, Query or Settle.
   absl::Status Defer(absl::string_view sql, absl::Span<const Parameter> parameters);
   // Waits for the deferred statements, and returns the last one's rows.
@@ -36,7 +36,7 @@ class PostgresConnection {
 
   // Whether it is of no more use.
   bool broken() const { return broken_; }
-  // Whether the last error came of a race with another transaction.
+  // Whether an error since the last asking came of a race with another transaction.
   bool TakeConflict() { return std::exchange(conflict_, false); }
 
  private:

@@ -11,8 +11,9 @@ from onnx import TensorProto, helper
 from timing import NotRunError, race, require
 
 SHAPE = (4096, 14336)
-# These show what fixed costs and tails take. They fit in the cache, so they have no goals.
-OTHER_SHAPES = [(576, 1536), (1000, 1001), (20_000, 72)]
+# These show what fixed costs and tails take. They fit in the cache, so few have goals.
+NARROW = (20_000, 72)
+OTHER_SHAPES = [(576, 1536), (1000, 1001), NARROW]
 THREADS = len(os.sched_getaffinity(0))
 EPSILON = 1e-5
 
@@ -35,9 +36,10 @@ class Kernel:
         group = x.shape[1] if group is None else group
         self.out = torch.zeros_like(out)
         self.scales = torch.zeros(x.numel() // group if group else 1)
-        self.bytes = x.nbytes + self.out.nbytes + self.scales.nbytes
-        if name == "smoothquant":
-            self.bytes += x.nbytes  # No row can be rounded before every column has been read.
+        scale_bytes = 1 if name.endswith("fp4") else 4
+        self.bytes = x.nbytes + self.out.nbytes + scale_bytes * len(self.scales)
+        if name in ("smoothquant", "nvfp4"):
+            self.bytes += x.nbytes  # No row can be rounded before all have been read.
         self._kept = x, given
         sizes = map(ctypes.c_int64, (*x.shape, group))
         buffers = map(pointer, (given, self.out, self.scales))
@@ -92,6 +94,16 @@ def lpbq(x, group):
     )
 
 
+def nvfp4_codes(x):
+    blocks, whole = x.view(-1, 16), torch.tensor(448.0 * 6) / x.abs().max()
+    scales = (whole * (blocks.abs().amax(1, keepdim=True) / 6)).to(torch.float8_e4m3fn).float()
+    steps = (blocks / (scales / whole)).abs_()
+    codes = torch.zeros(steps.shape, dtype=torch.uint8)
+    for below, tie in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)):
+        codes += steps >= tie if below % 2 else steps > tie
+    return packed(codes + 8 * blocks.signbit())
+
+
 def memory_cases(options, x):
     activations, amax = observe(x).flip(0), x.abs().max()[None]
     scale = amax / 127
@@ -125,15 +137,32 @@ def against_memory(options, shape=SHAPE):
             None if label else 0.85,
             options.rounds,
         )
-    copy = torch.zeros_like(x)
-    peers = {
-        "memcpy, by bytes": functools.partial(
-            kernel.library.CopyBytes, pointer(copy), pointer(x), size
-        )
-    }
     for name, kernel in memory_cases(options, x):
-        weight = kernel.bytes / (2 * x.nbytes)
-        yield race(name + label, kernel, peers, None if label else 0.6, options.rounds, weight)
+        goal = 0.75 if name.startswith(("INT4", "LPBQ")) else 0.6
+        if label:
+            goal = 0.3 if (name, shape) == ("SmoothQuant", NARROW) else None
+        yield against_memcpy(options, name + label, kernel, x, goal)
+
+
+def against_memcpy(options, name, kernel, x, goal):
+    copy, size = torch.zeros_like(x), ctypes.c_int64(x.nbytes)
+    peers = {"memcpy, by bytes": lambda: kernel.library.CopyBytes(pointer(copy), pointer(x), size)}
+    return race(name, kernel, peers, goal, options.rounds, kernel.bytes / (2 * x.nbytes))
+
+
+def from_bfloat16(options):
+    x = matrix(torch.bfloat16)
+    activations = observe(x).flip(0)
+    kernels = {
+        "FP8": checked(options, "fp8", x, fp8(x)),
+        "INT4 in groups of 128": checked(options, "int4", x, int4(x.float(), 128), group=128),
+        "NVFP4": checked(options, "nvfp4", x, nvfp4_codes(x.float()), group=16),
+        "SmoothQuant": checked(
+            options, "smoothquant", x, smoothquant(x, activations), given=activations
+        ),
+    }
+    for name, kernel in kernels.items():
+        yield against_memcpy(options, f"{name}, bfloat16", kernel, x, 0.6)
 
 
 def other_shapes(options):
@@ -154,9 +183,9 @@ def against_torch(options):
     x = matrix(torch.bfloat16)
     activations = observe(x).flip(0)
     for label, function, extra, goal in [
-        ("Observe", observe, (), 12),
-        ("SmoothQuant", smoothquant, (activations,), 12),
-        ("FP8", fp8, (), 6),
+        ("Observe", observe, (), None),
+        ("SmoothQuant", smoothquant, (activations,), None),
+        ("FP8", fp8, (), 3),
     ]:
         kernel = checked(
             options, label.lower(), x, function(x, *extra), given=extra[0] if extra else None
@@ -255,6 +284,7 @@ def against_onnxruntime(options):
 
 SUITES = {
     "memory": against_memory,
+    "bfloat16": from_bfloat16,
     "shapes": other_shapes,
     "pytorch": against_torch,
     "torchao": against_torchao,

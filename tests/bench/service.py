@@ -147,14 +147,19 @@ def whole_checkpoint(options):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         large = checkpoint(folder / "large", 20, LARGE)
-        copy = Process(folder / "copy", "cp", "-r", "--reflink=never", large, folder / "copy")
+        script = 'cp -r --reflink=never "$0" "$1" && sync "$1"/* "$1"'
+        copy = Process(folder / "copy", "sh", "-c", script, large, folder / "copy")
         for preset in ("fp8", "w4a16"):
             yield race_processes(
-                options, f"1 GB to {preset}", quantctl(large, preset), {"cp": copy}, 1 / 3
+                options,
+                f"1 GB to {preset}",
+                quantctl(large, preset),
+                {"cp, with a sync": copy},
+                0.9,
             )
         ours = quantctl(large, "fp8")
         small = quantctl(checkpoint(folder / "small", 10_240, SMALL), "fp8")
-        yield race_processes(options, "10,240 small layers", small, {"20 large ones": ours}, 0.5)
+        yield race_processes(options, "10,240 small layers", small, {"20 large ones": ours}, 0.6)
         tenth = quantctl(checkpoint(folder / "tenth", 4, (LARGE[0] // 2, LARGE[1])), "fp8")
         yield race_processes(options, "1 GB", ours, {"0.1 GB, by bytes": tenth}, 0.9, 10)
         yield Line(

@@ -260,6 +260,34 @@ TEST_F(GpuTest, AnEmbeddedServerOpensOnlyItsCallersGpuAndOnlyOnceItNeedsIt) {
   EXPECT_THAT(simt::ReadCounters().contexts, ElementsAre(2));
 }
 
+TEST_F(GpuTest, AnEmbeddedServerQuantizesATensorOnItsGpuWhereItIs) {
+  ASSERT_OK(Start("cuda"));
+  client_.emplace(server_->InProcessChannel(), ClientOptions(), server_->direct_calls());
+  const Tensors tensors = {{"a.weight", Gaussian({256, 256}, 1, DType::kBF16)}};
+  const Tensor& weight = tensors.at("a.weight");
+  const auto gpu = Must(NewGpu());
+  const auto stream = Must(gpu->NewStream(0));
+  const kernels::Buffer resident = Must(stream->Upload(weight.data));
+  ASSERT_OK(stream->Finish());
+  Model model = ModelOf(tensors);
+  model.tensors.at("a.weight").SetLender([&](std::optional<int> device) {
+    EXPECT_EQ(device, 0);
+    return Loan{.data = {resident.get(), weight.data.size()}, .is_on_gpu = true};
+  });
+  // In slabs, and held whole.
+  for (const std::string& method : {int4_, std::string(R"({"qdq": {}})")}) {
+    const Quantized want = Must(Quantize(tensors, method));
+    const int64_t before = simt::ReadCounters().bytes_up;
+    MemorySink got;
+    ASSERT_OK(client_->Quantize(model, RecipeOf(method), got));
+    EXPECT_LT(simt::ReadCounters().bytes_up - before, std::ssize(weight.data) / 16);
+    for (const auto& [name, tensor] : want.output->tensors())
+      EXPECT_TRUE(got.tensors().at(name).data == tensor.data) << name;
+  }
+  session_.reset();
+  client_.reset();
+}
+
 TEST_F(GpuTest, ALargeDownloadGoesThroughAFewPinnedBlocks) {
   const auto gpu = Must(NewGpu());
   const auto stream = Must(gpu->NewStream(64 << 20));

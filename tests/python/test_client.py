@@ -88,6 +88,23 @@ def test_lazy_tensors_are_loaded_once_and_their_failures_pass_through(client):
         client.quantize({"a.weight": quantd.LazyTensor("F32", (2, 2), lambda: 1 / 0)}, "int8")
 
 
+def test_lazy_tensors_of_one_unit_may_be_loaded_into_one_buffer(client):
+    values = np.random.default_rng(0).standard_normal((2, 16, 32), np.float32)
+    scratch = np.empty_like(values[0])
+
+    def into_scratch(weight):
+        return quantd.LazyTensor(np.float32, weight.shape, lambda: np.add(weight, 0, out=scratch))
+
+    options = {"units": [{"consumers": [{"layer": "a"}, {"layer": "b"}]}], "concurrency": 1}
+    weights = {"a.weight": values[0], "b.weight": values[1]}
+    want = client.quantize(weights, "nvfp4", **options).artifact.tensors
+    lazy = {name: into_scratch(weight) for name, weight in weights.items()}
+    got = client.quantize(lazy, "nvfp4", **options).artifact.tensors
+    assert {name: each.data.tobytes() for name, each in got.items()} == {
+        name: each.data.tobytes() for name, each in want.items()
+    }
+
+
 @pytest.fixture
 def ctrl_c():
     """A job that a shell starts in the background ignores SIGINT, so Python installs no handler."""

@@ -19,6 +19,19 @@ def test_weights_on_the_device_give_the_same_bytes(client, device, name, preset)
     assert_same_artifacts(client.quantize(model.to(device), preset).artifact, want)
 
 
+def test_weights_on_the_servers_gpu_are_not_copied_to_the_host(client, cuda, monkeypatch):
+    values = torch.randn(65, 129, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def of(weight):
+        return client.quantize({"a.weight": weight}, "int8").artifact
+
+    assert_same_artifacts(of(values.to(cuda)[1:]), of(values[1:]))  # Unaligned, and so copied.
+    assert_same_artifacts(of(values.to(cuda).T), of(values.T))
+    want = of(values)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda _: pytest.fail("it was copied"))
+    assert_same_artifacts(of(values.to(cuda)), want)
+
+
 @pytest.mark.parametrize("kind", ["module", "dict", "lazy"])
 def test_weights_written_on_a_busy_side_stream_are_quantized_as_written(client, cuda, kind):
     model = torch.nn.Sequential(torch.nn.Linear(128, 64, bias=False)).to(cuda)

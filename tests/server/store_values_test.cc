@@ -58,6 +58,8 @@ TEST_P(ValuesTest, PointsGiveWhatWholeRangesWould) {
   for (uint32_t rank = 0; rank < 40; ++rank) {
     const Statistics ranges = RandomRanges(rank, rank % 3 == 0 ? 100 + rank : 0);
     const Delta delta = DeltaOf(ranges);
+    for (const Delta::Widening& each : delta.widenings)
+      ASSERT_OK(wire::CheckPoints(each.points, kWidth));
     as_points += static_cast<int>(delta.widenings.size());
     Commit(delta);
     want.Merge(ranges);
@@ -120,6 +122,29 @@ TEST_P(ValuesTest, DamageAnywhereIsFoundAndCanBeDeleted) {
   EXPECT_TRUE(Fails(Read(gram.key), absl::StatusCode::kDataLoss, {"(gram)"}));
   EXPECT_TRUE(Fails(store_->ReadBounds(key_, std::array{Key("a")}), absl::StatusCode::kDataLoss,
                     {"\"a\""}));
+}
+
+TEST_P(ValuesTest, ADeferredStatementThatFailsUndoesItsTransaction) {
+  ASSERT_OK(Execute({"CREATE TABLE numbers (n BIGINT CHECK (n >= 0))"}));
+  const auto database = Connect();
+  const auto insert = [&](int64_t count, int64_t bad) {
+    return database->Transact(server::Access::kWrite, [&](server::Transaction& sql) {
+      for (int64_t n = 0; n < count; ++n)
+        RETURN_IF_ERROR(sql.Defer("INSERT INTO numbers VALUES ($1)", {n == bad ? -1 : n}));
+      return absl::OkStatus();
+    });
+  };
+  for (const int64_t bad : {0, 1500, 2999}) EXPECT_FALSE(insert(3000, bad).ok()) << bad;
+  EXPECT_FALSE(database
+                   ->Transact(server::Access::kWrite,
+                              [](server::Transaction& sql) {
+                                RETURN_IF_ERROR(sql.Defer("INSERT INTO numbers VALUES (1)", {}));
+                                return absl::AbortedError("thought better of it");
+                              })
+                   .ok());
+  EXPECT_EQ(Count("numbers"), 0);
+  EXPECT_OK(insert(3000, -1));
+  EXPECT_EQ(Count("numbers"), 3000);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, ValuesTest, ::testing::Values("sqlite", "postgresql"),

@@ -86,16 +86,22 @@ struct PyModel {
     Model bound = model;
     for (const auto& entry : loaders) {
       const auto declared = std::cref(model.tensors.at(entry.first));
-      const auto load = std::cref(entry.second);
+      const auto load = std::cref(entry.second.load);
       TensorSource& source = bound.tensors[entry.first];
       source.read = std::bind_front(&Callbacks::Read, &callbacks, declared, load);
-      source.SetLender(std::bind_front(&Callbacks::Lend, &callbacks, declared, load));
+      if (entry.second.lends)
+        source.SetLender(std::bind_front(&Callbacks::Lend, &callbacks, declared, load));
     }
     return bound;
   }
 
+  struct Loader {
+    nb::object load;
+    bool lends = false;
+  };
+
   Model model;
-  std::map<std::string, nb::object> loaders = {};
+  std::map<std::string, Loader> loaders = {};
 };
 
 struct PyResult {
@@ -308,9 +314,9 @@ void BindModels(nb::module_& module) {
       .def_static("open", [](const std::string& path) { return PyModel{Unwrap(OpenModel(path))}; })
       .def("add",
            [](PyModel& self, const std::string& name, const std::string& dtype, const Shape& shape,
-              const Load& load) {
+              const Load& load, bool lends) {
              self.model.tensors[name] = {TypeNamed(dtype), shape, nullptr};
-             self.loaders[name] = load;
+             self.loaders[name] = {load, lends};
            })
       .def("nnue_bounds",
            [](const PyModel& self) {

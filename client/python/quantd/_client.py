@@ -181,7 +181,9 @@ class Client:
         output: PathLike | None = None,
         **options: Unpack[QuantizeOptions],
     ) -> Report:
-        """Quantizes a PyTorch module, a dict of tensors or a checkpoint, leaving it as it is.
+        """Quantizes a PyTorch module, a dict of tensors, a checkpoint or a GGUF file.
+
+        The model is left as it is.
 
         An `output` that ends in .safetensors gets the raw format, one in .nnue a Stockfish net, and
         a folder compressed-tensors. With none, the result is the report's `artifact`.

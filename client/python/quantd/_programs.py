@@ -15,7 +15,8 @@ from quantd._options import Options
 from quantd._service import calls_of
 
 _PYTHON_FLAGS = re.compile(
-    r"--(text|dataset|field|max-kl|windows|evaluation-windows|window-length|device|json|model)(=.*)?"
+    r"--(text|dataset|field|max-kl|windows|evaluation-windows|window-length|device|json|model"
+    r"|kv-cache)(=.*)?"
 )
 
 

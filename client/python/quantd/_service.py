@@ -21,6 +21,7 @@ from quantd._sessions import BaseSession
 from quantd._tensors import (
     LazyTensor,
     Lent,
+    SteadyTensor,
     Tensor,
     as_tensor,
     lend,
@@ -55,7 +56,9 @@ def native_model(source: Any, files: Sequence[str] = ()) -> _native.Model:
         def load(gpu: int | None, name: str = name, lazy: LazyTensor = lazy) -> Lent:
             return lend(lazy.load(), gpu, f'tensor "{name}"')
 
-        model.add(name, type_code(lazy.dtype), list(lazy.shape), load)
+        model.add(
+            name, type_code(lazy.dtype), list(lazy.shape), load, isinstance(lazy, SteadyTensor)
+        )
     return model
 
 
@@ -63,7 +66,7 @@ def _deferred(name: str, array: Any) -> LazyTensor:
     # What is on a GPU stays there until its turn.
     if not getattr(array, "is_cuda", False):
         array = as_tensor(array, f'tensor "{name}"')
-    return LazyTensor(array.dtype, array.shape, lambda: array)
+    return SteadyTensor(array.dtype, array.shape, lambda: array)
 
 
 def _tensors_of(result: _native.Result) -> dict[str, Tensor]:

@@ -83,6 +83,10 @@ class LazyTensor:
     load: Callable[[], Any]
 
 
+class SteadyTensor(LazyTensor):
+    """One that later loads leave as it is, so an embedded server may use it in place."""
+
+
 def type_code(dtype: Any) -> str:
     """The safetensors name of a NumPy or PyTorch type."""
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
@@ -108,14 +112,12 @@ def wait_for_side_streams() -> None:
 
 
 def lend(array: Any, gpu: int | None, label: str) -> Lent:
-    """Leaves a PyTorch tensor where it is if that is on `gpu`. Any other goes to the CPU."""
+    """Leaves a dense PyTorch tensor where it is if that is on `gpu`. Any other goes to the CPU."""
     is_plain = getattr(array, "is_cuda", False) and not hasattr(array, "placements")
-    if is_plain and array.device.index == gpu:
-        dense = array.detach().contiguous()
-        if dense.data_ptr() % _GPU_ALIGNMENT:
-            dense = dense.clone()
+    is_dense = is_plain and array.is_contiguous() and array.data_ptr() % _GPU_ALIGNMENT == 0
+    if is_dense and array.device.index == gpu:
         sys.modules["torch"].cuda.current_stream(gpu).synchronize()
-        return type_code(dense.dtype), tuple(dense.shape), dense.data_ptr(), dense
+        return type_code(array.dtype), tuple(array.shape), array.data_ptr(), array
     tensor = as_tensor(array, label)
     return tensor.dtype, tensor.shape, tensor.data
 

@@ -16,7 +16,7 @@ from quantd._errors import InvalidInputError, StateError
 from quantd._options import Options
 from quantd._report import Fingerprint, Report, fingerprint
 from quantd._service import Service, calls_of
-from quantd._tensors import LazyTensor
+from quantd._tensors import LazyTensor, SteadyTensor
 from quantd._torch import private
 from quantd._torch.checkpoint.comparison import verify_if_asked
 from quantd._torch.emulate.emulate import Emulation, refuse_if_emulating
@@ -106,7 +106,7 @@ def tensors_of(
     else:
         slots = layout.with_whole_stacks(layout.stacks)
     return {
-        name: LazyTensor(slot.whole.dtype, _shape_of(slot), partial(read, slot))
+        name: SteadyTensor(slot.whole.dtype, _shape_of(slot), partial(read, slot))
         for name, slot in slots.items()
     }
 

@@ -150,6 +150,13 @@ void AddRowCounts(std::span<const v1::StatisticsHeader* const> more, v1::Statist
   }
 }
 
+void SetRows(const v1::StatisticsHeader& header, Statistics& statistics) {
+  statistics.rows.resize(header.width());
+  for (const auto& count : header.row_counts()) {
+    std::fill_n(statistics.rows.begin() + count.begin(), count.end() - count.begin(), count.rows());
+  }
+}
+
 std::string StatisticsData(const Statistics& statistics) {
   std::string data;
   data.reserve(StatisticsDataSize(statistics.spec));
@@ -165,9 +172,7 @@ int64_t StatisticsDataSize(const StatisticsSpec& spec) {
 absl::StatusOr<Statistics> ReadStatistics(const v1::StatisticsHeader& header, ChunkReader& data) {
   ASSIGN_OR_RETURN(const StatisticsSpec spec, SpecOf(header));
   Statistics statistics = Statistics::Empty(spec);
-  for (const auto& count : header.row_counts()) {
-    std::fill_n(statistics.rows.begin() + count.begin(), count.end() - count.begin(), count.rows());
-  }
+  SetRows(header, statistics);
   absl::Status status;
   ForEachArray(statistics, [&](auto array) {
     if (status.ok()) status = data.Fill(std::as_writable_bytes(array));

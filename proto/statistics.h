@@ -32,6 +32,8 @@ v1::StatisticsHeader ToHeader(const Statistics& statistics);
 absl::StatusOr<StatisticsSpec> SpecOf(const v1::StatisticsHeader& header);
 // The most rows that any channel has seen.
 int64_t MaxRows(const v1::StatisticsHeader& header);
+// For statistics that have none yet, from a header that SpecOf accepts.
+void SetRows(const v1::StatisticsHeader& header, Statistics& statistics);
 
 // Adds the rows of `more`, none of which is wider, to those of `header`.
 void AddRowCounts(std::span<const v1::StatisticsHeader* const> more, v1::StatisticsHeader& header);

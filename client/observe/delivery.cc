@@ -80,10 +80,11 @@ void Outbox::Delivery::Read() {
       context_.TryCancel();
       continue;
     }
+    std::vector<std::shared_ptr<Message>> delivered;
     const std::lock_guard lock(box_.mutex_);
     ending_ = ending_ || response.draining();
     consumed_ = std::max(consumed_, response.consumed().bytes());
-    if (response.has_ack()) box_.Acknowledge(response.ack());
+    if (response.has_ack()) delivered = box_.Acknowledge(response.ack());
     for (v1::Bounds& each : *response.mutable_bounds()->mutable_bounds())
       bounds_.push_back(std::move(each));
     box_.changed_.notify_all();

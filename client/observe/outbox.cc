@@ -87,13 +87,16 @@ void Outbox::Run(const std::stop_token& stop) {
   }
 }
 
-void Outbox::Acknowledge(const v1::WriterStatus& status) {
+std::vector<std::shared_ptr<Outbox::Message>> Outbox::Acknowledge(const v1::WriterStatus& status) {
+  std::vector<std::shared_ptr<Message>> delivered;
   status_ = status;
   while (!queue_.empty() && queue_.front()->header.batch().last() <= status.committed()) {
     queued_bytes_ -= queue_.front()->size();
+    delivered.push_back(std::move(queue_.front()));
     queue_.pop_front();
   }
   changed_.notify_all();
+  return delivered;
 }
 
 void Outbox::Enqueue(std::shared_ptr<Message> message) {

@@ -74,7 +74,8 @@ class Outbox {
   void Renew();
   absl::Status AwaitRoom(int64_t bytes, const CallOptions& call);
   void Enqueue(std::shared_ptr<Message> message);
-  void Acknowledge(const v1::WriterStatus& status);
+  // Returns the messages that are done with. They may be large, so free them without the mutex.
+  std::vector<std::shared_ptr<Message>> Acknowledge(const v1::WriterStatus& status);
   bool HasWork() const;
 
   const std::shared_ptr<Connection> connection_;

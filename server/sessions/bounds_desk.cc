@@ -8,7 +8,7 @@ namespace {
 constexpr size_t kMaxKeptBytes = 32 << 20;
 constexpr size_t kMaxKeptPages = 256;
 constexpr double kNotableShare = 0.1;  // A commit of more has changed the bounds much.
-constexpr absl::Duration kKeptFor = absl::Seconds(1);
+constexpr absl::Duration kKeptFor = absl::Seconds(3);
 constexpr absl::Duration kLeastWait = absl::Milliseconds(300);
 constexpr absl::Duration kWaitForWholeRanges = absl::Seconds(2);
 
@@ -44,7 +44,7 @@ absl::StatusOr<BoundsDesk::Page> BoundsDesk::Read(Store& store, const SessionKey
                                                   std::span<const v1::EntryKey> keys,
                                                   absl::Time read_after) {
   std::string name = session.text();
-  for (const v1::EntryKey& key : keys) name += '\0' + key.SerializeAsString();
+  for (const v1::EntryKey& key : keys) key.AppendToString(&(name += '\0'));
   // Of those who ask together, one reads.
   const std::shared_ptr<Reading> reading = readings_.Get(name);
   ASSIGN_OR_RETURN(const auto turn, reading->turn.Reserve(1, Caller::Current()));

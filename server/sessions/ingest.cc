@@ -57,8 +57,9 @@ struct Ingest::Part {
   int64_t number = 0;
   int64_t batches = 0;
 
-  std::optional<Statistics> statistics;  // Unset if it has no rows.
-  std::optional<std::string> points;     // In their place.
+  std::optional<Statistics> statistics;        // Unset if it has no rows.
+  std::optional<v1::StatisticsHeader> counts;  // As in Delta::Part.
+  std::optional<std::string> points;           // In their place.
   absl::Status rejected;
 };
 
@@ -141,6 +142,7 @@ absl::Status Ingest::SendBounds(const v1::ObserveRequest::AskBounds& request,
                                 absl::FunctionRef<absl::Status(const SharedBytes&)> send) {
   RETURN_IF_ERROR(wire::CheckCount("keys", request.keys_size()));
   std::vector<v1::EntryKey> keys;
+  keys.reserve(request.keys_size());
   for (const v1::EntryKey& key : request.keys()) {
     ASSIGN_OR_RETURN(keys.emplace_back(), wire::CheckedKey(key));
   }
@@ -165,6 +167,7 @@ absl::Status Ingest::SendBounds(const v1::ObserveRequest::AskBounds& request,
 absl::Status Ingest::Add(const v1::Batch& batch, const NextData& next) {
   RETURN_IF_ERROR(CheckNumbers(batch));
   std::vector<Part> parts;
+  parts.reserve(batch.parts_size());
   for (const v1::Batch::Part& given : batch.parts()) {
     ASSIGN_OR_RETURN(parts.emplace_back(), Part::Check(batch, given));
   }
@@ -299,6 +302,12 @@ absl::Status Ingest::Reduce(std::vector<Part>& parts, const NextData& next) {
     part.rejected = part.statistics->Validate();
     const bool has_no_rows = !part.observer && part.given->reduced().row_counts().empty();
     if (!part.rejected.ok() || has_no_rows) part.statistics.reset();
+    if (part.statistics && part.given->reduced().row_counts_size() == 1 &&
+        wire::CanHaveBounds(part.entry.spec)) {
+      part.counts = part.given->reduced();
+      part.counts->DiscardUnknownFields();
+      part.statistics->rows = std::vector<int64_t>();
+    }
   }
   return absl::OkStatus();
 }
@@ -325,6 +334,11 @@ absl::Status Ingest::Register(std::vector<Part>& parts) {
 
 int64_t Ingest::Merge(const v1::Batch& batch, std::vector<Part>& parts) {
   int64_t added = 0;
+  for (const Part& part : parts) {
+    const int64_t copies = CommitBytes(part.entry.spec);
+    added += std::max<int64_t>(0, copies - commit_bytes_);
+    commit_bytes_ = std::max(commit_bytes_, copies);
+  }
   const auto reject = [&](v1::Rejection rejection) {
     rejection.DiscardUnknownFields();
     rejection.set_layer(Abridge(rejection.layer(), wire::kMaxNameBytes));
@@ -342,8 +356,9 @@ int64_t Ingest::Merge(const v1::Batch& batch, std::vector<Part>& parts) {
     if (part.points) {
       added +=
           part.held_bytes + kRecordBytes + 3 * static_cast<int64_t>(part.given->ByteSizeLong());
-      delta_.widenings.push_back(
-          {entry, part.given->reduced(), part.given->points().revision(), *std::move(part.points)});
+      delta_.widenings.push_back({std::move(part.entry), part.given->reduced(),
+                                  part.given->points().revision(), *std::move(part.points)});
+      continue;
     }
     if (!part.statistics) continue;
     const auto [place, is_new] = delta_.parts.try_emplace({entry.key.role(), entry.key.layer()});
@@ -353,17 +368,16 @@ int64_t Ingest::Merge(const v1::Batch& batch, std::vector<Part>& parts) {
     if (is_new) {
       kept.key = entry.key;
       kept.statistics = *std::move(part.statistics);
+      kept.counts = std::move(part.counts);
       added += kRecordBytes + entry.spec.bytes();
     } else {
+      if (part.counts) wire::SetRows(*part.counts, *part.statistics);
+      if (kept.counts) wire::SetRows(*kept.counts, kept.statistics);
+      kept.counts.reset();
       added -= kept.statistics.spec.bytes();
       kept.statistics.Merge(*part.statistics);
       added += kept.statistics.spec.bytes();
     }
-  }
-  for (const Part& part : parts) {
-    const int64_t copies = CommitBytes(part.entry.spec);
-    added += std::max<int64_t>(0, copies - commit_bytes_);
-    commit_bytes_ = std::max(commit_bytes_, copies);
   }
   delta_.last = batch.last();
   return added;

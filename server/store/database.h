@@ -58,7 +58,7 @@ class Transaction {
     return Execute(sql, parameters);
   }
 
-  // Waits for a lock, which lasts until the transaction ends. Only for writing.
+  // Has later statements wait for a lock, which lasts until the transaction ends. Only for writing.
   virtual absl::Status Lock(const std::string& name, LockMode mode = LockMode::kExclusive) = 0;
 
   virtual const Dialect& dialect() const = 0;

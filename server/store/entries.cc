@@ -147,8 +147,8 @@ absl::StatusOr<Registered> RegisterEntry(SessionScope& scope, const Registration
   scope.added_names += std::ssize(unnamed);
   for (const std::string& layer : unnamed) {
     RETURN_IF_ERROR(
-        scope.sql.Execute("INSERT INTO entry_names (session, name, entry) VALUES ($1, $2, $3)",
-                          {scope.id, StoredName(role, layer), id}));
+        scope.sql.Defer("INSERT INTO entry_names (session, name, entry) VALUES ($1, $2, $3)",
+                        {scope.id, StoredName(role, layer), id}));
   }
   return Registered{absl::OkStatus(), id};
 }

@@ -1,5 +1,7 @@
 #include "server/store/entry_row.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "proto/bounds.h"
 #include "proto/statistics.h"
@@ -48,22 +50,41 @@ absl::Status EntryRow::Save(Transaction& sql) const {
        EntryChecksum(name, revision, described, origin, point_pieces), id});
 }
 
+absl::StatusOr<std::map<int64_t, std::vector<Row>>> ReadPieces(Transaction& sql,
+                                                               absl::Span<const Parameter> ids) {
+  ASSIGN_OR_RETURN(std::vector<Row> rows,
+                   QueryEach(sql,
+                             "SELECT kind, number, checksum, data, entry FROM pieces "
+                             "WHERE entry IN () AND kind IN ($1, $2)",
+                             {static_cast<int64_t>(PieceKind::kArrays),
+                              static_cast<int64_t>(PieceKind::kPoints)},
+                             ids));
+  std::map<int64_t, std::vector<Row>> pieces;
+  for (Row& row : rows) {
+    const int64_t entry = row[4].integer;
+    pieces[entry].push_back(std::move(row));
+  }
+  return pieces;
+}
+
 absl::StatusOr<Statistics> EntryRow::Load(Transaction& sql) const {
+  ASSIGN_OR_RETURN(auto pieces, ReadPieces(sql, {id}));
+  return Load(pieces[id]);
+}
+
+absl::StatusOr<Statistics> EntryRow::Load(const std::vector<Row>& pieces) const {
+  const auto kind_of = [](const Row& piece) { return static_cast<PieceKind>(piece[0].integer); };
+  const auto arrays = std::ranges::find(pieces, PieceKind::kArrays, kind_of);
+  if (arrays == pieces.end() || std::ssize(pieces) != 1 + point_pieces) return Damaged();
+  for (const Row& piece : pieces)
+    RETURN_IF_ERROR(
+        CheckPiece({id, kind_of(piece), piece[1].integer}, piece[2].integer, piece[3].bytes));
   v1::StatisticsHeader without_gram = header;
   without_gram.set_gram(false);
-  ASSIGN_OR_RETURN(const std::string arrays, ReadPiece(sql, {id, PieceKind::kArrays}));
   ASSIGN_OR_RETURN(Statistics statistics,
-                   wire::ReadStatistics(without_gram, wire::AsBytes(arrays)));
-  if (point_pieces == 0) return statistics;
-  ASSIGN_OR_RETURN(
-      const auto pieces,
-      sql.Query("SELECT number, checksum, data FROM pieces WHERE entry = $1 AND kind = $2",
-                {id, static_cast<int64_t>(PieceKind::kPoints)}));
-  if (std::ssize(pieces) != point_pieces) return Damaged();
+                   wire::ReadStatistics(without_gram, wire::AsBytes((*arrays)[3].bytes)));
   for (const Row& piece : pieces) {
-    RETURN_IF_ERROR(
-        CheckPiece({id, PieceKind::kPoints, piece[0].integer}, piece[1].integer, piece[2].bytes));
-    wire::Widen(piece[2].bytes, statistics);
+    if (kind_of(piece) == PieceKind::kPoints) wire::Widen(piece[3].bytes, statistics);
   }
   return statistics;
 }

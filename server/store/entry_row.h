@@ -2,7 +2,9 @@
 // which holds that name and those of its aliases.
 #pragma once
 
+#include <map>
 #include <string>
+#include <vector>
 
 #include "server/store/tables.h"
 
@@ -23,6 +25,8 @@ struct EntryRow {
   absl::Status Save(Transaction& sql) const;
   // Its statistics, with the points applied and without the Gram matrix. It must have rows.
   absl::StatusOr<Statistics> Load(Transaction& sql) const;
+  // Likewise, from the rows that ReadPieces gave for it.
+  absl::StatusOr<Statistics> Load(const std::vector<Row>& pieces) const;
   std::string label() const;
 
   std::string name;
@@ -34,6 +38,10 @@ struct EntryRow {
   int64_t point_pieces = 0;
   int64_t point_bytes = 0;
 };
+
+// The arrays and the points of those entries, by id.
+absl::StatusOr<std::map<int64_t, std::vector<Row>>> ReadPieces(Transaction& sql,
+                                                               absl::Span<const Parameter> ids);
 
 // What a row's `checksum` holds.
 int64_t EntryChecksum(absl::string_view name, int64_t revision, absl::string_view header,

@@ -2,7 +2,9 @@
 // only once those have piled up. Its bounds follow the arrays, so each rewrite makes later commits
 // smaller, and the next rewrite later.
 #include <random>
+#include <unordered_map>
 
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "proto/bounds.h"
 #include "proto/statistics.h"
@@ -16,9 +18,11 @@ namespace {
 constexpr int64_t kMaxPointPieces = 64;
 // More would save rewrites, but leave the bounds so stale that ranks send more than that saves.
 constexpr int64_t kMaxPointBytesPerChannel = 2 * wire::kRangeBytes;
+// Entries are read a few at a time, so that the database writes one while we merge the next.
+constexpr int64_t kBytesReadAtOnce = 3 << 20;
 
 struct Additions {
-  std::vector<const Statistics*> whole;
+  std::vector<const Delta::Part*> whole;
   std::vector<const Delta::Widening*> widenings;
 };
 
@@ -34,23 +38,42 @@ absl::Status ObservedAnew() {
       "it was deleted and observed anew meanwhile; send its batches again");
 }
 
-absl::Status Rewrite(Transaction& sql, const Additions& additions, absl::string_view points,
+bool NeedsRewrite(const Additions& additions, const EntryRow& entry) {
+  int64_t point_bytes = entry.point_bytes;
+  for (const Delta::Widening* each : additions.widenings) point_bytes += std::ssize(each->points);
+  return !additions.whole.empty() || entry.point_pieces >= kMaxPointPieces ||
+         point_bytes > entry.header.width() * kMaxPointBytesPerChannel;
+}
+
+void Merge(const Delta::Part& part, Statistics& merged) {
+  if (!part.counts) return merged.Merge(part.statistics);
+  Statistics counted = part.statistics;
+  wire::SetRows(*part.counts, counted);
+  merged.Merge(counted);
+}
+
+absl::Status Rewrite(Transaction& sql, const Additions& additions, std::vector<Row> pieces,
                      EntryRow& entry) {
   const bool is_new = entry.revision == 0;
   const bool has_gram = entry.header.gram();
-  if (has_gram) RETURN_IF_ERROR(AddToGramPieces(sql, entry.id, is_new, additions.whole));
+  if (has_gram) {
+    std::vector<const Statistics*> grams;
+    grams.reserve(additions.whole.size());
+    for (const Delta::Part* part : additions.whole) grams.push_back(&part->statistics);
+    RETURN_IF_ERROR(AddToGramPieces(sql, entry.id, is_new, grams));
+  }
   Statistics merged;
   std::string before;
   if (is_new) {
-    StatisticsSpec spec = additions.whole[0]->spec;
+    StatisticsSpec spec = additions.whole[0]->statistics.spec;
     spec.gram = false;
     merged = Statistics::Empty(spec);
   } else {
-    ASSIGN_OR_RETURN(merged, entry.Load(sql));
+    ASSIGN_OR_RETURN(merged, entry.Load(std::exchange(pieces, {})));
     if (entry.point_pieces == 0) before = wire::StatisticsData(merged);
   }
-  for (const Statistics* addition : additions.whole) merged.Merge(*addition);
-  wire::Widen(points, merged);
+  for (const Delta::Part* part : additions.whole) Merge(*part, merged);
+  for (const Delta::Widening* each : additions.widenings) wire::Widen(each->points, merged);
   const std::string arrays = wire::StatisticsData(merged);
   merged.spec.gram = has_gram;
   entry.header = wire::ToHeader(merged);
@@ -68,9 +91,18 @@ absl::Status Rewrite(Transaction& sql, const Additions& additions, absl::string_
   return WritePiece(sql, {entry.id, PieceKind::kBounds}, bounds);
 }
 
-absl::Status MergeInto(Transaction& sql, const Additions& additions, EntryRow& entry) {
-  ASSIGN_OR_RETURN(const StatisticsSpec spec, wire::SpecOf(entry.header));
+absl::Status AppendPoints(Transaction& sql, const Additions& additions, EntryRow& entry) {
   std::string points;
+  for (const Delta::Widening* each : additions.widenings) points += each->points;
+  if (points.empty()) return absl::OkStatus();
+  entry.point_bytes += std::ssize(points);
+  return WritePiece(sql, {entry.id, PieceKind::kPoints, entry.point_pieces++}, points);
+}
+
+// `pieces` are its own, if it needs a rewrite.
+absl::Status MergeInto(Transaction& sql, const Additions& additions, std::vector<Row> pieces,
+                       EntryRow& entry) {
+  ASSIGN_OR_RETURN(const StatisticsSpec spec, wire::SpecOf(entry.header));
   std::vector<const v1::StatisticsHeader*> counted;
   for (const Delta::Widening* widening : additions.widenings) {
     // Otherwise the bounds that its other ranges lay within are gone.
@@ -78,17 +110,10 @@ absl::Status MergeInto(Transaction& sql, const Additions& additions, EntryRow& e
         widening->revision > entry.revision || widening->entry.spec != spec) {
       return ObservedAnew();
     }
-    points += widening->points;
     counted.push_back(&widening->header);
   }
-  const int64_t room = entry.header.width() * kMaxPointBytesPerChannel - entry.point_bytes;
-  if (!additions.whole.empty() || std::ssize(points) > room ||
-      entry.point_pieces >= kMaxPointPieces) {
-    RETURN_IF_ERROR(Rewrite(sql, additions, points, entry));
-  } else if (!points.empty()) {
-    RETURN_IF_ERROR(WritePiece(sql, {entry.id, PieceKind::kPoints, entry.point_pieces++}, points));
-    entry.point_bytes += std::ssize(points);
-  }
+  RETURN_IF_ERROR(NeedsRewrite(additions, entry) ? Rewrite(sql, additions, std::move(pieces), entry)
+                                                 : AppendPoints(sql, additions, entry));
   if (!counted.empty()) wire::AddRowCounts(counted, entry.header);
   if (entry.header.row_counts_size() > wire::kMaxItems) {
     return Invalid(
@@ -142,6 +167,8 @@ class EntryIds {
   }
 
  private:
+  using Name = std::pair<int, absl::string_view>;
+
   static std::vector<std::string> NamesOf(const Registration& entry) {
     std::vector<std::string> names = {StoredName(entry.key.role(), entry.key.layer())};
     for (const std::string& alias : entry.aliases)
@@ -150,7 +177,8 @@ class EntryIds {
   }
 
   SessionScope& scope_;
-  std::map<std::pair<int, std::string>, std::pair<Registration, int64_t>> known_;
+  // By role and layer, as the deltas hold them.
+  std::unordered_map<Name, std::pair<Registration, int64_t>, absl::Hash<Name>> known_;
 };
 
 }  // namespace
@@ -162,7 +190,7 @@ absl::Status MergeEntries(SessionScope& scope, const std::vector<const Delta*>& 
   for (const Delta* delta : deltas) {
     for (const auto& [name, part] : delta->parts) {
       ASSIGN_OR_RETURN(const int64_t id, ids.Of(part.key, part.aliases, part.statistics.spec));
-      additions[id].whole.push_back(&part.statistics);
+      additions[id].whole.push_back(&part);
     }
   }
   // Only now, since this does not check their shapes, as whole parts need.
@@ -183,10 +211,23 @@ absl::Status MergeEntries(SessionScope& scope, const std::vector<const Delta*>& 
   ASSIGN_OR_RETURN(const auto rows, QueryEach(scope.sql, select, {}, all));
   if (rows.size() < all.size())
     return absl::UnavailableError("the session has just expired; try again");
-  for (const Row& row : rows) {
-    ASSIGN_OR_RETURN(EntryRow entry, EntryRow::From(row));
-    if (const absl::Status status = MergeInto(scope.sql, additions[entry.id], entry); !status.ok())
-      return Within(entry.label(), status);
+  for (auto row = rows.begin(); row != rows.end();) {
+    std::vector<EntryRow> entries;
+    std::vector<Parameter> to_read;
+    for (int64_t bytes = 0; row != rows.end(); ++row) {
+      ASSIGN_OR_RETURN(EntryRow entry, EntryRow::From(*row));
+      const bool is_read = entry.revision != 0 && NeedsRewrite(additions[entry.id], entry);
+      if (is_read) bytes += entry.bytes + entry.point_bytes;
+      if (bytes > kBytesReadAtOnce && !entries.empty()) break;
+      if (is_read) to_read.emplace_back(entry.id);
+      entries.push_back(std::move(entry));
+    }
+    ASSIGN_OR_RETURN(auto pieces, ReadPieces(scope.sql, to_read));
+    for (EntryRow& entry : entries) {
+      const absl::Status status =
+          MergeInto(scope.sql, additions[entry.id], std::move(pieces[entry.id]), entry);
+      if (!status.ok()) return Within(entry.label(), status);
+    }
   }
   return absl::OkStatus();
 }

@@ -48,10 +48,10 @@ class PostgresTransaction final : public Transaction {
   // Advisory locks cover rows that do not exist yet, and are granted in order,
   // where sharers of a row's lock could keep a deletion waiting for ever.
   absl::Status Lock(const std::string& name, LockMode mode) override {
-    return Execute(mode == LockMode::kShared
-                       ? "SELECT pg_advisory_xact_lock_shared(hashtextextended($1, 0))"
-                       : "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))",
-                   {name});
+    return Defer(mode == LockMode::kShared
+                     ? "SELECT pg_advisory_xact_lock_shared(hashtextextended($1, 0))"
+                     : "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))",
+                 {name});
   }
 
   const Dialect& dialect() const override { return kPostgres; }

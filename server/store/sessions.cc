@@ -80,8 +80,8 @@ absl::Status Conclude(SessionScope& scope, const Tenant& tenant) {
   int64_t added_bytes = 0;
   for (const auto& [id, bytes] : scope.grown) {
     added_bytes += bytes;
-    RETURN_IF_ERROR(scope.sql.Execute("UPDATE entries SET bytes = $1 WHERE id = $2 AND bytes < $1",
-                                      {bytes, id}));
+    RETURN_IF_ERROR(
+        scope.sql.Defer("UPDATE entries SET bytes = $1 WHERE id = $2 AND bytes < $1", {bytes, id}));
   }
   RETURN_IF_ERROR(scope.CheckRows("writers", "writers", scope.added_writers, wire::kMaxWriters));
   RETURN_IF_ERROR(

@@ -50,6 +50,8 @@ struct Delta {
     v1::EntryKey key;
     std::vector<std::string> aliases;
     Statistics statistics;
+    // If set, it stands for the statistics' `rows`, which would be half of plain ranges' bytes.
+    std::optional<v1::StatisticsHeader> counts = {};
   };
 
   // A part of which only the points beyond the entry's bounds were sent.

@@ -181,6 +181,7 @@ def test_other_recipes_and_models(capsys):
     [
         ("quantize model -o out --recipe fp8", False),
         ("quantize model -o out --recipe fp8 --text=a.txt", True),
+        ("quantize model -o out --recipe fp8 --kv-cache fp8", True),
         ("quantize model -o out --recipe w4a16-best", True),
         ("quantize model -o out --recipe w4a16-best --session s", False),
         ("quantize model -o out.safetensors --recipe w8a8", False),

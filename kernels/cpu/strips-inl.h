@@ -154,7 +154,7 @@ HWY_NOINLINE void EncodeStrips(const Segment tile, const TileScales& tile_scales
   LaneSums<FloatTag> lanes;
   auto clipped = hn::Zero(di);
   // Returns the codes, and sets the bits that were read.
-  const auto encode = [&](int64_t i, IntVec & bits) HWY_ATTR __attribute__((always_inline)) {
+  const auto encode = [&](int64_t i, IntVec& bits) HWY_ATTR __attribute__((always_inline)) {
     auto x = LoadFloats<kType>(d, tile.data, i);
     bits = hn::BitCast(di, x);
     if constexpr (Rounder::kTakesMagnitudes) x = hn::Abs(x);

@@ -96,8 +96,8 @@ class StreamedPeer final : public TensorPeer {
 
  private:
   bool ReadChunk() {
-    return payload_.Read(
-        stream_, request_, [](const Request& read) -> auto& { return read.chunk().data(); });
+    return payload_.Read(stream_, request_,
+                         [](const Request& read) -> auto& { return read.chunk().data(); });
   }
 
   absl::Status Accept() {

@@ -97,8 +97,7 @@ absl::StatusOr<std::unique_ptr<PostgresConnection>> PostgresConnection::Open(
   if (PQstatus(raw) != CONNECTION_OK || PQsetnonblocking(raw, 1) != 0) {
     return connection->Broken(FirstLine(PQerrorMessage(raw)));
   }
-  PQsetNoticeProcessor(
-      raw, [](void* /*unused*/, const char* /*notice*/) {}, nullptr);
+  PQsetNoticeProcessor(raw, [](void* /*unused*/, const char* /*notice*/) {}, nullptr);
   return connection;
 }
 

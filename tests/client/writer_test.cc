@@ -36,6 +36,23 @@ Tensor Piece(const Tensor& matrix, int64_t row, int64_t rows, int64_t col, int64
   return Floats({rows, cols}, values, matrix.dtype);
 }
 
+TEST_F(WriterTest, WideShardsInSeveralMessagesOfOneCommitKeepTheirRows) {
+  Writer writer = Must(session().OpenWriter());
+  std::vector<std::string> aliases;
+  for (const int64_t offset : {0, 1, 1}) {
+    aliases.push_back("b" + std::to_string(aliases.size()));  // So that it starts a message.
+    const auto value = static_cast<float>(aliases.size());
+    ASSERT_OK(writer.Observe(
+        "a", Floats({1, 2}, {value, -value}).view(),
+        {.aliases = aliases, .observer = {.column_offset = offset, .full_width = 2048}}));
+  }
+  ASSERT_OK(writer.Finish());
+  const Statistics got = Must(session().GetStatistics("a"));
+  EXPECT_THAT(std::vector(got.rows.begin(), got.rows.begin() + 4), ElementsAre(1, 3, 2, 0));
+  EXPECT_THAT(std::vector(got.min.begin(), got.min.begin() + 3), ElementsAre(1, -1, -3));
+  EXPECT_THAT(std::vector(got.max.begin(), got.max.begin() + 3), ElementsAre(1, 3, -2));
+}
+
 TEST_F(WriterTest, AnyOrderAndSplitOfBatchesGivesTheSameState) {
   constexpr int64_t kRows = 60, kCols = 37;
   Tensor all = Gaussian({kRows, kCols}, 1, DType::kBF16);

@@ -108,13 +108,14 @@ absl::Status TensorView::Validate() const {
 }
 
 TensorSource TensorSource::Of(const TensorView& view) {
-  const absl::Status valid = view.Validate();
-  TensorSource source{view.dtype, view.shape,
-                      [valid, data = view.data](int64_t offset, MutableBytes out) {
-                        if (valid.ok()) std::copy_n(data.begin() + offset, out.size(), out.begin());
-                        return valid;
-                      }};
-  if (valid.ok()) source.SetLender([data = view.data](std::optional<int>) { return Loan{data}; });
+  TensorSource source{
+      view.dtype, view.shape,
+      [valid = view.Validate(), data = view.data](int64_t offset, MutableBytes out) {
+        if (valid.ok()) std::copy_n(data.begin() + offset, out.size(), out.begin());
+        return valid;
+      }};
+  if (view.Validate().ok())
+    source.SetLender([data = view.data](std::optional<int>) { return Loan{data}; });
   return source;
 }
 

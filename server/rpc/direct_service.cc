@@ -105,7 +105,7 @@ absl::Status DirectService::Run(Start start, wire::DirectClient& client, absl::T
     ended_.notify_all();
   };
   Caller caller{.deadline = deadline, .draining = draining_};
-  ASSIGN_OR_RETURN(caller.tenant, tokens_.Enter("", /*is_limited=*/true));
+  ASSIGN_OR_RETURN(caller.tenant, tokens_.Enter("", /*limited=*/true));
   const absl::Cleanup leave = [&] { tokens_.Leave(caller.tenant); };
   const Caller::Scope scope(caller);
   const auto cancel = [&] { caller.signals->Cancel(); };

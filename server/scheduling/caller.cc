@@ -5,17 +5,17 @@
 namespace quantd::server {
 namespace {
 
-thread_local const Caller* current = nullptr;
+thread_local const Caller* current_caller = nullptr;
 
 }  // namespace
 
-Caller::Scope::Scope(const Caller& caller) : outer_(std::exchange(current, &caller)) {}
+Caller::Scope::Scope(const Caller& caller) : outer_(std::exchange(current_caller, &caller)) {}
 
-Caller::Scope::~Scope() { current = outer_; }
+Caller::Scope::~Scope() { current_caller = outer_; }
 
 // Not inlined, since a fiber may change threads between two calls.
 [[gnu::noinline]] const Caller& Caller::Current() {
-  if (current != nullptr) return *current;
+  if (current_caller != nullptr) return *current_caller;
   thread_local const Caller nameless;
   return nameless;
 }

@@ -147,6 +147,21 @@ TEST_P(ValuesTest, ADeferredStatementThatFailsUndoesItsTransaction) {
   EXPECT_EQ(Count("numbers"), 3000);
 }
 
+TEST_P(ValuesTest, AReplicaThatHangsAmidDeferredStatementsLosesItsLocks) {
+  if (!IsPostgres()) GTEST_SKIP() << "SQLite defers nothing";
+  const std::string large(1 << 17, 'x');  // libpq sends so much unasked.
+  const absl::Status hung =
+      Connect()->Transact(server::Access::kWrite, [&](server::Transaction& sql) {
+        RETURN_IF_ERROR(sql.Lock("wanted"));
+        for (int i = 0; i < 2; ++i) RETURN_IF_ERROR(sql.Defer("SELECT length($1)", {large}));
+        EXPECT_OK(Connect()->Transact(server::Access::kWrite, [](server::Transaction& other) {
+          return other.Lock("wanted");
+        }));
+        return absl::OkStatus();
+      });
+  EXPECT_TRUE(Fails(hung, absl::StatusCode::kUnavailable, {}));
+}
+
 INSTANTIATE_TEST_SUITE_P(Each, ValuesTest, ::testing::Values("sqlite", "postgresql"),
                          [](const auto& given) { return given.param; });
 

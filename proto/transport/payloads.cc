@@ -3,9 +3,14 @@
 #include <algorithm>
 #include <optional>
 
+#include "absl/base/config.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "quantd/v1/observe.pb.h"
 #include "quantd/v1/quantize.pb.h"
+
+#ifdef ABSL_HAVE_THREAD_SANITIZER
+#include <sanitizer/tsan_interface.h>
+#endif
 
 namespace quantd::wire {
 namespace {
@@ -24,6 +29,12 @@ template <class... Messages>
 constexpr bool kHaveChunkField = ((int{Messages::kChunkFieldNumber} == kChunkField) && ...);
 static_assert(kHaveChunkField<v1::QuantizeResponse, v1::DequantizeRequest, v1::DequantizeResponse,
                               v1::ClipWeightsRequest, v1::ClipWeightsResponse>);
+
+void AnnotateDeparture([[maybe_unused]] const void* slice_start) {
+#ifdef ABSL_HAVE_THREAD_SANITIZER
+  if (slice_start != nullptr) __tsan_release(const_cast<void*>(slice_start));
+#endif
+}
 
 // A field's tag, and its value or length.
 std::string FieldHead(uint32_t number, uint32_t type, uint64_t value) {
@@ -70,6 +81,7 @@ std::optional<size_t> ParseHead(const std::string& head, size_t size, Message& o
 
 grpc::Slice SliceOf(SharedBytes data) {
   auto* kept = new SharedBytes(std::move(data));
+  AnnotateDeparture(kept->bytes.data());
   return {const_cast<std::byte*>(kept->bytes.data()), kept->bytes.size(),
           [](void* doomed) { delete static_cast<SharedBytes*>(doomed); }, kept};
 }
@@ -77,6 +89,7 @@ grpc::Slice SliceOf(SharedBytes data) {
 grpc::ByteBuffer Serialized(const Message& message) {
   const grpc::Slice slice(message.ByteSizeLong());
   message.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
+  AnnotateDeparture(slice.begin());
   return {&slice, 1};
 }
 
@@ -90,6 +103,14 @@ grpc::ByteBuffer ChunkMessage(int tensor, grpc::Slice data) {
                             FieldHead(v1::Chunk::kDataFieldNumber, kDelimited, data.size());
   const std::string outer = FieldHead(kChunkField, kDelimited, inner.size() + data.size());
   return Joined(outer + inner, std::move(data));
+}
+
+void AnnotateArrival([[maybe_unused]] const grpc::ByteBuffer& bytes) {
+#ifdef ABSL_HAVE_THREAD_SANITIZER
+  std::vector<grpc::Slice> slices;
+  if (!bytes.Dump(&slices).ok()) return;
+  for (const grpc::Slice& slice : slices) __tsan_acquire(const_cast<uint8_t*>(slice.begin()));
+#endif
 }
 
 bool ParseAroundPayload(const grpc::ByteBuffer& bytes, Message& message,

@@ -19,6 +19,10 @@ grpc::ByteBuffer DataMessage(grpc::Slice data);
 // A request or a response of any tensor call, with that `chunk`.
 grpc::ByteBuffer ChunkMessage(int tensor, grpc::Slice data);
 
+// gRPC's in-process transport passes on the sender's own slices, under locks that ThreadSanitizer
+// cannot see. This tells it that those which were made here have arrived.
+void AnnotateArrival(const grpc::ByteBuffer& bytes);
+
 // For a message that is laid out as those are: fills `message`, but leaves its bytes empty, and
 // gives the `slices` that hold them. False for any other, which needs parsing.
 bool ParseAroundPayload(const grpc::ByteBuffer& bytes, google::protobuf::Message& message,

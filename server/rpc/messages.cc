@@ -133,6 +133,7 @@ void CallMessages::DiscardRest() {
 
 bool CallMessages::Receive(grpc::ByteBuffer& bytes) {
   if (!failure_.ok() || !call_.Read(bytes)) return false;
+  wire::AnnotateArrival(bytes);
   bytes_read_ += static_cast<int64_t>(bytes.Length());
   metrics_.CountBytes(method_, Metrics::Direction::kIn, bytes.Length());
   return true;

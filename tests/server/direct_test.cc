@@ -76,6 +76,21 @@ TEST_F(DirectTest, EverySourceGivesTheSocketsBytesAndIsLeftAsItWas) {
   }
 }
 
+// Its messages reach the server as the very memory that the client wrote.
+TEST_F(DirectTest, ObservingInTheProcessGivesTheSocketsResult) {
+  const Tensor batch = Gaussian({4096, 64}, 9);
+  ASSERT_OK(Observe("a", {batch}));
+  session_.reset();
+  client_.emplace(direct_);
+  ASSERT_OK(Observe("b", {batch}));
+  ASSERT_OK(Observe("c", {batch}, {}, /*raw=*/false));
+  const Quantized got =
+      Must(Quantize({{"a.weight", weight_}, {"b.weight", weight_}, {"c.weight", weight_}},
+                    RecipeOf(R"({"smoothquant": {}})", "a|b|c")));
+  EXPECT_TRUE(got.at("b.weight").data == got.at("a.weight").data);
+  EXPECT_TRUE(got.at("c.weight").data == got.at("a.weight").data);
+}
+
 TEST_F(DirectTest, ASourceWhoseReadIsReplacedLendsNothing) {
   TensorSource source = TensorSource::Of(weight_.view());
   EXPECT_NE(source.lender(), nullptr);

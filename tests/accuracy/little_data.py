@@ -22,6 +22,7 @@ from torchvision.transforms import v2
 import quantd
 
 SCORED = 8
+BATCHES = (1, 4, 32)
 VOICES = ("slt", "rms", "awb")  # Those at 16 kHz.
 
 
@@ -84,7 +85,7 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--presets", nargs="+", choices=presets, default=presets)
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 4, 32])
+    parser.add_argument("--batches", nargs="+", type=int, default=BATCHES)
     parser.add_argument("--check", action="store_true", help="fail if any is worse")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
@@ -102,7 +103,8 @@ def main():
     print(f"{'':14}{'':14}{'batches':>8}{'plain KL':>10}{'-best KL':>10}")
     for name in arguments.models:
         text = arguments.text.read_text(encoding="utf-8-sig")
-        model, calibration, scored = MODELS[name](text, max(arguments.batches))
+        # So that a run in parts gets the data of a whole one.
+        model, calibration, scored = MODELS[name](text, max(*BATCHES, *arguments.batches))
         wanted = predictions(model, scored)
         for preset in arguments.presets:
             for count in arguments.batches:

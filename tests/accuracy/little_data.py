@@ -73,7 +73,13 @@ MODELS = {"whisper-tiny": clips, "vit": crops}
 
 @torch.no_grad()
 def predictions(model, batches):
-    return torch.cat([model(**batch).logits.flatten(0, -2).log_softmax(1) for batch in batches])
+    return [model(**batch).logits.flatten(0, -2).log_softmax(1) for batch in batches]
+
+
+def divergences(wanted, got):
+    """For each batch, counted by its rows, so that their mean is that of all rows."""
+    sums = [(want.exp() * (want - each)).sum() for want, each in zip(wanted, got, strict=True)]
+    return torch.stack(sums) * len(wanted) / sum(map(len, wanted))
 
 
 def main():
@@ -98,9 +104,9 @@ def main():
             model, batches, preset, format="compressed-tensors", progress=False, **options
         )
         with report.emulate(model):
-            return float((wanted.exp() * (wanted - predictions(model, scored))).sum(1).mean())
+            return divergences(wanted, predictions(model, scored))
 
-    print(f"{'':14}{'':14}{'batches':>8}{'plain KL':>10}{'-best KL':>10}")
+    print(f"{'':14}{'':14}{'batches':>8}{'plain KL':>10}{'-best KL':>10}{'gap +-':>10}")
     for name in arguments.models:
         text = arguments.text.read_text(encoding="utf-8-sig")
         # So that a run in parts gets the data of a whole one.
@@ -112,10 +118,13 @@ def main():
                     divergence(model, calibration[:count], each, scored, wanted)
                     for each in (preset, f"{preset}-best")
                 )
-                worse += not best <= plain
-                verdict = "" if best <= plain else "  WORSE"
+                is_worse = not best.mean() <= plain.mean()
+                worse += is_worse
+                standard_error = (best - plain).std() / len(scored) ** 0.5
                 print(
-                    f"{name:14}{preset:14}{count:8}{plain:10.5f}{best:10.5f}{verdict}", flush=True
+                    f"{name:14}{preset:14}{count:8}{plain.mean():10.5f}{best.mean():10.5f}"
+                    f"{standard_error:10.5f}{'  WORSE' if is_worse else ''}",
+                    flush=True,
                 )
     return int(arguments.check and worse > 0)
 

@@ -56,11 +56,11 @@ GOALS = [
 ]
 
 
-def windows(tokenizer, text, most):
+def windows(tokenizer, text, most, length=WINDOW):
     ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[0]
-    whole = ids[: len(ids) // WINDOW * WINDOW].view(-1, WINDOW)
+    whole = ids[: len(ids) // length * length].view(-1, length)
     if not len(whole):
-        sys.exit(f"Half of the text is {len(ids)} tokens; give one with at least {WINDOW} in each.")
+        sys.exit(f"Half of the text is {len(ids)} tokens; give one with at least {length} in each.")
     if most and most < len(whole):
         return whole[torch.linspace(0, len(whole) - 1, most).round().long()]
     return whole
@@ -151,6 +151,7 @@ def parsed_arguments():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", help="convert the model first, as to bfloat16")
     parser.add_argument("--group-size", type=int, default=64)
+    parser.add_argument("--window", type=int, default=WINDOW, help="in tokens")
     parser.add_argument("--calibration-windows", type=int, default=32, help="0 for all")
     parser.add_argument("--evaluation-windows", type=int, default=48, help="0 for all")
     parser.add_argument("--autoround-steps", type=int, default=200, help="for each block")
@@ -168,9 +169,10 @@ def main():
     arguments = parsed_arguments()
     text = arguments.text.read_text(encoding="utf-8-sig")
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    calibration = windows(tokenizer, text[: len(text) // 2], arguments.calibration_windows)
-    held_out = windows(tokenizer, text[len(text) // 2 :], arguments.evaluation_windows)
-    print(f"{arguments.model}: windows of {WINDOW} tokens, ", end="")
+    half, length = len(text) // 2, arguments.window
+    calibration = windows(tokenizer, text[:half], arguments.calibration_windows, length)
+    held_out = windows(tokenizer, text[half:], arguments.evaluation_windows, length)
+    print(f"{arguments.model}: windows of {length} tokens, ", end="")
     print(f"{len(calibration)} to calibrate and {len(held_out)} to evaluate")
     print(f"{'':24}{'perplexity':>11}{'KL':>10}{'+-':>9}{'seconds':>9}{'CPU s':>9}", end="")
     print(f"{'peak MB':>9}{'size MB':>9}")

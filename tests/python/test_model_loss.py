@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 from checkpoints import distance, logits
-from models import batches, tiny
+from models import batches, build, tiny
 
 DATA = batches(24)
 
@@ -124,6 +124,42 @@ def test_one_sequence_is_rounded_to_nearest(client):
         fitted = client.quantize_sequentially(model, [ids], "w4a16-best").artifact.tensors
     for name, tensor in client.quantize(model, "w4a16").artifact.tensors.items():
         assert fitted[name].data.tobytes() == tensor.data.tobytes()
+
+
+def classifier():
+    return build("BertForSequenceClassification", intermediate_size=256, num_hidden_layers=1)
+
+
+def sequences(count):
+    return torch.randint(3, 128, (count, 64), generator=torch.Generator().manual_seed(0)).split(4)
+
+
+def fitted_to(client, model, count, recipe, **options):
+    """The damping of a layer with 128 inputs, and the error of one with errors before it."""
+    report = client.quantize_sequentially(model, sequences(count), recipe, **options)
+    block = "bert.encoder.layer.0"
+    query = report.layers[f"{block}.attention.self.query"]
+    assert int(query["rows_observed"]) == 64 * count
+    return query["output"]["damping"], report.layers[f"{block}.intermediate.dense"]["output"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_model_that_pools_its_tokens_is_damped_by_its_sequences(client):
+    assert fitted_to(client, classifier(), 16, best())[0] == 128 / 4 / (16 * 16)
+    assert fitted_to(client, classifier(), 16, best(guard=False))[0] == 0.05
+    assert fitted_to(client, tiny("bert", num_hidden_layers=1), 16, best())[0] == 0.05
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("count", "is_corrected"), [(124, False), (128, True)])
+def test_a_model_that_pools_its_tokens_is_corrected_only_on_many_sequences(
+    client, recwarn, count, is_corrected
+):
+    model, recipe = classifier(), best(train_scales=False)
+    without, asked = (fitted_to(client, model, count, recipe, correction=x) for x in (0, 0.5))
+    assert (asked != without) == is_corrected
+    notes = [each for each in recwarn if f"128 sequences for it, and there are {count}" in str(each)]
+    assert len(notes) == (not is_corrected)
 
 
 def test_a_model_that_reads_its_routers_logits_has_gradients(client):

@@ -57,7 +57,8 @@ class Fitter:
         strength: float,
         device: torch.device | None,
     ) -> None:
-        self.corrects = strength > 0
+        self.corrects = strength > 0 and not plan.uncorrected
+        self._most_rows = plan.most_rows
         self._device = device
         self._service = service
         self._ranks = ranks
@@ -126,7 +127,7 @@ class Fitter:
         rules = [{**rule, **stages.changes} for rule in rules]
         options = replace(self.options, recipe={"rules": rules}, units=units)
         with self._service.temporary_session() as session:
-            observation.send_ranges(session, names)
+            observation.send_ranges(session, names, self._most_rows)
             corrected = self._corrected(observation, corrections, consumers_of(units))
             tensors |= {f"{n}.weight": each for n, each in corrected.items() if each is not None}
             matched = matched_layers(tensors, options)

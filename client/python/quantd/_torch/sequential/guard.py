@@ -3,6 +3,10 @@
 A layer's correction, and passing its errors across rows, are each judged before it is rounded.
 Then the whole block is, against rounding to nearest. If that is better, the block is fitted again
 with fewer stages. With too few rows to judge by, it is rounded to nearest.
+
+A model that pools its tokens averages their separate errors away, and is left with what those of a
+sequence have in common. So its data is counted in sequences, however long they are. Held-out ones
+cannot stand in for that: if they resemble the rest, as crops of one image do, they approve too much.
 """
 
 from __future__ import annotations
@@ -40,6 +44,10 @@ ATTEMPTS = (
 )
 
 FEWEST_ROWS = 16  # To judge by.
+
+# For a model that pools its tokens.
+ROWS_OF_A_SEQUENCE = 16  # The most that one counts for in GPTQ's least damping.
+FEWEST_SEQUENCES_TO_CORRECT = 128
 
 # As the server's default `output_damping`.
 _OUTPUT_DAMPING = 0.3

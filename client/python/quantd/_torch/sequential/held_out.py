@@ -36,6 +36,10 @@ def held_out_shares(batches: Sequence[Arguments]) -> list[float]:
     return shares
 
 
+def sequences_in(batches: Sequence[Arguments]) -> int:
+    return sum(sequences for sequences, _ in map(_size_of, batches))
+
+
 def _size_of(batch: Arguments) -> tuple[int, int]:
     """Its sequences, and about how many tokens each has."""
     found = (x for x in tensors_in([batch[1].get("input_ids"), batch]) if x.ndim > 1 and x.numel())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -95,8 +96,10 @@ class Observation:
         seen = {n: int(each.rows.max()) for names, each in self._ranges.items() for n in names}
         return {name: seen.get(name, 0) for name in self._layers}
 
-    def send_ranges(self, session: BaseSession, layers: Collection[str]) -> None:
+    def send_ranges(self, session: BaseSession, layers: Collection[str], most_rows: int | None) -> None:
+        """The server damps a Gram matrix by the rows that it is told of."""
         with session.writer() as writer:
             for readers, statistics in self._ranges.items():
                 if not set(readers).isdisjoint(layers):
-                    writer.observe_statistics(readers[0], statistics, aliases=readers[1:])
+                    counted = replace(statistics, rows=statistics.rows.clip(0, most_rows))
+                    writer.observe_statistics(readers[0], counted, aliases=readers[1:])

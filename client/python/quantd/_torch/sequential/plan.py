@@ -13,6 +13,8 @@ from quantd._service import Service, matched_layers, native_model
 from quantd._tensors import LazyTensor
 from quantd._torch.checkpoint.export import with_units
 from quantd._torch.model.batches import Arguments
+from quantd._torch.sequential import guard
+from quantd._torch.sequential.held_out import sequences_in
 from quantd._torch.sequential.sensitivity import with_sensitivities
 from quantd._torch.sequential.source import Source
 from quantd._torch.sequential.steps import consumers_of, within
@@ -33,6 +35,7 @@ class Plan:
     recipe: dict[str, Any]  # With the formats that were chosen for `target_bits`.
     report: dict[str, Any]  # Of a dry run.
     untrained: str = ""  # Why scales that the recipe would train cannot be.
+    pooled_sequences: int | None = None  # Their number, if the guard counts those and not tokens.
 
     @classmethod
     def of_json(cls, fields: Mapping[str, Any]) -> Plan:
@@ -54,6 +57,22 @@ class Plan:
     @property
     def has_static_scales(self) -> bool:
         return any(has_static_scale(rule.get("activations", {})) for rule in self.recipe["rules"])
+
+    @property
+    def most_rows(self) -> int | None:
+        """That a layer's observed rows count for."""
+        return self.pooled_sequences and self.pooled_sequences * guard.ROWS_OF_A_SEQUENCE
+
+    @property
+    def uncorrected(self) -> str:
+        """Why the correction must be left out. Empty if it need not be."""
+        fewest = guard.FEWEST_SEQUENCES_TO_CORRECT
+        if self.pooled_sequences is None or self.pooled_sequences >= fewest:
+            return ""
+        return (
+            f"a model that pools its tokens needs {fewest} sequences for it, and there are "
+            f"{self.pooled_sequences}"
+        )
 
     def follows_floats(self, corrects: bool) -> bool:
         """Whether the float model's hidden states go through the blocks too."""
@@ -106,4 +125,7 @@ def make_plan(
     every = [unit for place in by_place for unit in place]
     report = service.quantize(tensors, replace(_dry(options), units=every))
     bare = replace(found, units=[])
-    return Plan(bare, sorted(matched), by_place, report.recipe or recipe, report.data)
+    plan = Plan(bare, sorted(matched), by_place, report.recipe or recipe, report.data)
+    if plan.is_guarded and found.pools_tokens:
+        return replace(plan, pooled_sequences=sequences_in(batches))
+    return plan

@@ -27,7 +27,7 @@ def finished(data: Mapping[str, Any], min_sqnr: float | None) -> Report:
     return Report(json.loads(_native.finished_report(json.dumps(data), min_sqnr)))
 
 
-def report_of(plan: Plan, progress: Progress) -> Report:
+def report_of(plan: Plan, progress: Progress, wants_correction: bool) -> Report:
     notes = []
     if progress.unseen:
         notes.append(
@@ -46,6 +46,8 @@ def report_of(plan: Plan, progress: Progress) -> Report:
         )
     if progress.no_gradients:
         notes.append(f"errors were not passed across rows, as {progress.no_gradients}")
+    if wants_correction and plan.uncorrected:
+        notes.append(f"the correction was left out, as {plan.uncorrected}")
     if plan.untrained:
         notes.append(f"scales were not trained, as {plan.untrained}")
     if progress.refitted:

@@ -153,7 +153,7 @@ class _Run:
                 self._quantize(plan, recording)
             if plan.trains_scales:
                 self._train_scales(plan)
-            report = results.report_of(plan, self._progress)
+            report = results.report_of(plan, self._progress, self._settings.correction > 0)
             self._on_output(PartialOutput.commit)
         if self._kept is None:
             report._emulator = Emulator(results.refuse_to_emulate)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from quantd._torch.model.batches import Arguments
+from quantd._torch.model.batches import Arguments, main_output
 from quantd._torch.model.devices import copies_of
 from quantd._torch.model.layout import Layout
 from quantd._torch.model.padding import Masks
@@ -38,6 +38,7 @@ class Survey:
     state_bytes: float
     state_width: int
     units: list[Unit]
+    pools_tokens: bool = False  # Whether it gives one row for a whole sequence, like a classifier.
 
     def modules(self, root: torch.nn.Module) -> list[torch.nn.Module]:
         named = dict(root.named_modules())
@@ -87,6 +88,7 @@ class _Probe:
         self.called: list[torch.nn.Module] = []
         self.hidden: dict[torch.nn.Module, torch.Tensor] = {}  # What each listed module was given.
         self.rows: dict[torch.nn.Module, list[bool]] = {}  # Whether a call had one for each token.
+        self.pools_tokens = False
         self._tokens = 0
         listed = list(dict.fromkeys(listed_modules(layout.root)))
         with ExitStack() as hooks:
@@ -98,6 +100,7 @@ class _Probe:
             linear = (x for x in layout.layers.values() if x.kind in ("linear", "transposed"))
             for module in {layer.weight.module for layer in linear}:
                 keep(module.register_forward_hook(self._count_rows, with_kwargs=True))
+            keep(layout.root.register_forward_hook(self._see_output))
             with _Readers(listed, hooks) as readers:
                 recorder = Recorder(masks, listed).run(layout.root, batch)
         self.shared = readers.shared
@@ -113,6 +116,11 @@ class _Probe:
     def _keep_hidden(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         if isinstance(hidden := first_argument(args, kwargs), torch.Tensor):
             self.hidden[module], self._tokens = hidden.clone(), hidden.shape[:-1].numel()
+
+    def _see_output(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        values = getattr(output, "logits", main_output(output))
+        is_matrix = isinstance(values, torch.Tensor) and values.ndim == 2
+        self.pools_tokens = is_matrix and len(values) < self._tokens
 
     def _count_rows(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         rows = first_argument(args, kwargs).shape[:-1].numel()
@@ -174,6 +182,7 @@ def survey(
         state_bytes=0 if state is None else state.nbytes / max(1, elements_of(probe.batch)),
         state_width=1 if state is None or not state.ndim else state.shape[-1],
         units=found,
+        pools_tokens=probe.pools_tokens,
     )
 
 

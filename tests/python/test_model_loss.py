@@ -126,6 +126,29 @@ def test_one_sequence_is_rounded_to_nearest(client):
         assert fitted[name].data.tobytes() == tensor.data.tobytes()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("preset", ["w8a8", "w4a8", "nvfp4-a4", "mxfp4-a4", "w3a16"])
+def test_one_sequence_gives_the_plain_preset_to_the_byte(client, preset):
+    model, data = tiny("llama"), [sequences(1)[0]]
+    fitted, plain = (
+        client.quantize_sequentially(model, data, name, **options).artifact.tensors
+        for name, options in ((f"{preset}-best", {}), (preset, {"correction": 0}))
+    )
+    assert fitted.keys() == plain.keys()
+    for name, tensor in plain.items():
+        assert fitted[name].data.tobytes() == tensor.data.tobytes(), name
+
+
+def test_one_sequence_leaves_a_layer_in_no_block_unfitted_too(client):
+    model = torch.nn.Module()
+    model.layer = Narrow().blocks[0]
+    model.forward = lambda x: model.layer(x)
+    with pytest.warns(UserWarning, match="the layers in no block to gain"):
+        fitted = client.quantize_sequentially(model, [rows(64)[None]], "w4a16-best")
+    for name, tensor in client.quantize(model, "w4a16").artifact.tensors.items():
+        assert fitted.artifact.tensors[name].data.tobytes() == tensor.data.tobytes()
+
+
 def classifier():
     return build("BertForSequenceClassification", intermediate_size=256, num_hidden_layers=1)
 
@@ -158,7 +181,9 @@ def test_a_model_that_pools_its_tokens_is_corrected_only_on_many_sequences(
     model, recipe = classifier(), best(train_scales=False)
     without, asked = (fitted_to(client, model, count, recipe, correction=x) for x in (0, 0.5))
     assert (asked != without) == is_corrected
-    notes = [each for each in recwarn if f"128 sequences for it, and there are {count}" in str(each)]
+    notes = [
+        each for each in recwarn if f"128 sequences for it, and there are {count}" in str(each)
+    ]
     assert len(notes) == (not is_corrected)
 
 

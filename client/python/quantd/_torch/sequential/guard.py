@@ -12,6 +12,7 @@ cannot stand in for that: if they resemble the rest, as crops of one image do, t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,20 @@ FEWEST_SEQUENCES_TO_CORRECT = 128
 
 # As the server's default `output_damping`.
 _OUTPUT_DAMPING = 0.3
+
+
+def for_nearest(rule: Mapping[str, Any]) -> dict[str, Any]:
+    """For a run that is all NEAREST, in which a -best preset then gives its plain one's bytes."""
+    if not rule.get("guard"):
+        return dict(rule)
+    method = deepcopy(rule["method"])
+    blocks = method.get("per_block", {})
+    # A search that is skipped leaves scales at the ends, which the presets do only below 8 bits.
+    if blocks.get("scale_fit") == "SCALE_FIT_SEARCH" and blocks.get("quant_max") == 127:
+        del blocks["scale_fit"]
+    # AWQ would change nothing, but its folds would join steps, and so move static input scales.
+    transforms = [each for each in rule.get("transforms", ()) if "awq" not in each]
+    return {**rule, "method": method, "transforms": transforms}
 
 
 def note_of_dropped(stages: str) -> str:

@@ -96,7 +96,9 @@ class Observation:
         seen = {n: int(each.rows.max()) for names, each in self._ranges.items() for n in names}
         return {name: seen.get(name, 0) for name in self._layers}
 
-    def send_ranges(self, session: BaseSession, layers: Collection[str], most_rows: int | None) -> None:
+    def send_ranges(
+        self, session: BaseSession, layers: Collection[str], most_rows: int | None
+    ) -> None:
         """The server damps a Gram matrix by the rows that it is told of."""
         with session.writer() as writer:
             for readers, statistics in self._ranges.items():

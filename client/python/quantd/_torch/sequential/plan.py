@@ -14,7 +14,7 @@ from quantd._tensors import LazyTensor
 from quantd._torch.checkpoint.export import with_units
 from quantd._torch.model.batches import Arguments
 from quantd._torch.sequential import guard
-from quantd._torch.sequential.held_out import sequences_in
+from quantd._torch.sequential.held_out import held_out_shares, sequences_in
 from quantd._torch.sequential.sensitivity import with_sensitivities
 from quantd._torch.sequential.source import Source
 from quantd._torch.sequential.steps import consumers_of, within
@@ -99,6 +99,9 @@ def make_plan(
 ) -> Plan:
     """Finds what is wrong with the recipe or the output. `service` has an empty session."""
     layout, recipe = source.layout, options.loaded_recipe()
+    if not any(held_out_shares(batches)):
+        recipe = {"rules": list(map(guard.for_nearest, recipe["rules"]))}
+        options = replace(options, recipe=recipe)
     matched = set(matched_layers(tensors, options))
     folds = any(
         rule.get("transforms") or "smoothquant" in rule["method"] for rule in recipe["rules"]

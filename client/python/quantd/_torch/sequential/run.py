@@ -48,7 +48,7 @@ from quantd._torch.sequential.forecast import (
     why_scales_stay,
 )
 from quantd._torch.sequential.gradients import Gradients
-from quantd._torch.sequential.guard import Stages
+from quantd._torch.sequential.guard import NEAREST, Stages
 from quantd._torch.sequential.held_out import held_out_shares
 from quantd._torch.sequential.kv_scales import planned_kv_scales
 from quantd._torch.sequential.observation import Observation
@@ -260,7 +260,13 @@ class _Run:
             own = self._own_batches()
             ranks.all_succeed(partial(recording.record, own, first, observation.end_pass))
         if units:
-            self._accept(fitter.fit(units, self._tensors, observation, {}, {}, Stages()))
+            is_unjudged = plan.is_guarded and not any(held_out_shares(self._batches))
+            stages = NEAREST if is_unjudged else Stages()
+            fitted = fitter.fit(units, self._tensors, observation, {}, {}, stages)
+            if is_unjudged:
+                fitted.drop(None, stages.dropped)
+                fitted.refitted.append("the layers in no block")
+            self._accept(fitted)
             self._end_stage(1)
 
     def _own_batches(self) -> dict[int, Arguments]:

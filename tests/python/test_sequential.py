@@ -241,6 +241,12 @@ def test_a_mixed_checkpoint_fits_its_target_and_loads(session, tmp_path, name, p
     check_loads_as_emulated(tmp_path / "out", report, model)
 
 
+@pytest.mark.parametrize(("preset", "bits"), [("w3a16-best", 3.7), ("w4a16-signed-best", 5)])
+def test_formats_can_be_chosen_for_searched_scales_of_either_sign(client, preset, bits):
+    report = client.quantize_sequentially(bf16("llama"), DATA, preset, target_bits=bits)
+    assert bits - 0.5 < report.data["bits_per_weight"] <= bits
+
+
 def test_formats_can_be_chosen_block_by_block(client):
     report = client.quantize_sequentially(bf16("llama"), DATA, "w4a16-best", target_bits=5)
     assert report.data["bits_per_weight"] <= 5

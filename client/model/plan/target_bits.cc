@@ -314,6 +314,7 @@ class Chooser {
     rule.set_allow_missing_gram(true);
     v1::PerBlock& method = *rule.mutable_method()->mutable_per_block();
     if (method.scale_fit() == v1::PerBlock::SCALE_FIT_SEARCH) method.clear_scale_fit();
+    if (method.signed_scales()) method.set_scale_fit(v1::PerBlock::SCALE_FIT_ENDS);
     return rule;
   }
 

@@ -173,6 +173,34 @@ def test_a_model_that_pools_its_tokens_is_damped_by_its_sequences(client):
     assert fitted_to(client, tiny("bert", num_hidden_layers=1), 16, best())[0] == 0.05
 
 
+class Headed(torch.nn.Module):
+    def __init__(self, result):
+        super().__init__()
+        self.body, self.result = tiny("bert", num_hidden_layers=1).bert, result
+        self.head = torch.nn.Sequential(torch.nn.LayerNorm(128))
+
+    def forward(self, ids):
+        tokens = self.body(ids).last_hidden_state
+        return self.result(tokens, self.head(tokens[:, 0]))
+
+
+@pytest.mark.parametrize(
+    ("result", "pools"),
+    [
+        (lambda tokens, pooled: pooled, True),
+        (lambda tokens, pooled: pooled[:, 0], True),
+        (lambda tokens, pooled: (pooled.sum(), pooled), True),
+        (lambda tokens, pooled: {"tokens": tokens, "logits": pooled}, True),
+        (lambda tokens, pooled: (tokens, pooled), False),
+        (lambda tokens, pooled: tokens[..., 0], False),
+        (lambda tokens, pooled: tokens.flatten(0, 1), False),
+    ],
+)
+def test_pooling_is_told_from_the_output(client, recwarn, result, pools):
+    client.quantize_sequentially(Headed(result), sequences(4), best(train_scales=False))
+    assert any("pools its tokens" in str(each.message) for each in recwarn) == pools
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("count", "is_corrected"), [(124, False), (128, True)])
 def test_a_model_that_pools_its_tokens_is_corrected_only_on_many_sequences(

@@ -5,8 +5,8 @@ Then the whole block is, against rounding to nearest. If that is better, the blo
 with fewer stages. With too few rows to judge by, it is rounded to nearest.
 
 A model that pools its tokens averages their separate errors away, and is left with what those of a
-sequence have in common. So its data is counted in sequences, however long they are. Held-out ones
-cannot stand in for that: if they resemble the rest, as crops of one image do, they approve too much.
+sequence have in common. So its data is counted in sequences, however long they are. Holding some
+out is not enough: if they resemble the rest, as crops of one image do, they approve too much.
 """
 
 from __future__ import annotations
@@ -61,7 +61,12 @@ def for_nearest(rule: Mapping[str, Any]) -> dict[str, Any]:
     method = deepcopy(rule["method"])
     blocks = method.get("per_block", {})
     # A search that is skipped leaves scales at the ends, which the presets do only below 8 bits.
-    if blocks.get("scale_fit") == "SCALE_FIT_SEARCH" and blocks.get("quant_max") == 127:
+    is_int8 = blocks.get("quant_max") == 127 or blocks.get("bits") == 8
+    if (
+        is_int8
+        and blocks.get("scale_fit") == "SCALE_FIT_SEARCH"
+        and not blocks.get("signed_scales")
+    ):
         del blocks["scale_fit"]
     # AWQ would change nothing, but its folds would join steps, and so move static input scales.
     transforms = [each for each in rule.get("transforms", ()) if "awq" not in each]

@@ -37,7 +37,8 @@ def held_out_shares(batches: Sequence[Arguments]) -> list[float]:
 
 
 def sequences_in(batches: Sequence[Arguments]) -> int:
-    return sum(sequences for sequences, _ in map(_size_of, batches))
+    """By each batch's largest input, as a few texts may come with many images."""
+    return sum(max((len(x) for x in tensors_in(each) if x.ndim > 1), default=1) for each in batches)
 
 
 def _size_of(batch: Arguments) -> tuple[int, int]:

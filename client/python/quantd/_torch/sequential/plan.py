@@ -98,8 +98,9 @@ def make_plan(
     options: Options,
 ) -> Plan:
     """Finds what is wrong with the recipe or the output. `service` has an empty session."""
-    layout, recipe = source.layout, options.loaded_recipe()
-    if not any(held_out_shares(batches)):
+    layout, given = source.layout, options.loaded_recipe()
+    recipe = given
+    if not (options.dry_run or any(held_out_shares(batches))):
         recipe = {"rules": list(map(guard.for_nearest, recipe["rules"]))}
         options = replace(options, recipe=recipe)
     matched = set(matched_layers(tensors, options))
@@ -128,7 +129,8 @@ def make_plan(
     every = [unit for place in by_place for unit in place]
     report = service.quantize(tensors, replace(_dry(options), units=every))
     bare = replace(found, units=[])
-    plan = Plan(bare, sorted(matched), by_place, report.recipe or recipe, report.data)
+    data = report.data | {"given_recipe": given}
+    plan = Plan(bare, sorted(matched), by_place, report.recipe or recipe, data)
     if plan.is_guarded and found.pools_tokens:
         return replace(plan, pooled_sequences=sequences_in(batches))
     return plan

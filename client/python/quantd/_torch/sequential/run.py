@@ -212,7 +212,8 @@ class _Run:
             )
             if progress.plan is None and plan.trains_scales:
                 plan = replace(plan, untrained=why_scales_stay(self._source, plan, self._batches))
-            needs = needs_of(self._source, plan, self._batches, self._settings.correction > 0)
+            corrects = self._settings.correction > 0 and not plan.uncorrected
+            needs = needs_of(self._source, plan, self._batches, corrects)
             if output is not None:
                 output.begin(service, tensors, plan, needs.disk)
         forecast = needs.added_to(plan.report["forecast"])

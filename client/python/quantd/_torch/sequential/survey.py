@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from quantd._torch.model.batches import Arguments, main_output
+from quantd._torch.model.batches import Arguments
 from quantd._torch.model.devices import copies_of
 from quantd._torch.model.layout import Layout
 from quantd._torch.model.padding import Masks
@@ -118,9 +118,16 @@ class _Probe:
             self.hidden[module], self._tokens = hidden.clone(), hidden.shape[:-1].numel()
 
     def _see_output(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        values = getattr(output, "logits", main_output(output))
-        is_matrix = isinstance(values, torch.Tensor) and values.ndim == 2
-        self.pools_tokens = is_matrix and len(values) < self._tokens
+        logits = output.get("logits") if isinstance(output, Mapping) else None
+        found = (x for x in tensors_in([logits, output]) if x.ndim and x.is_floating_point())
+        values = next(found, None)  # Not a loss, nor ids.
+        tokens = [hidden.shape[:-1] for hidden in self.hidden.values() if hidden.ndim > 2]
+        self.pools_tokens = (
+            values is not None
+            and values.ndim <= 2
+            and values.shape not in tokens  # That is a score for each.
+            and any(len(values) < each.numel() for each in tokens)
+        )
 
     def _count_rows(self, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         rows = first_argument(args, kwargs).shape[:-1].numel()

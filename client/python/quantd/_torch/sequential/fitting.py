@@ -57,7 +57,7 @@ class Fitter:
         strength: float,
         device: torch.device | None,
     ) -> None:
-        self.corrects = strength > 0 and not plan.uncorrected
+        self.corrects = plan.corrects(strength)
         self._most_rows = plan.most_rows
         self._device = device
         self._service = service

@@ -74,6 +74,9 @@ class Plan:
             f"{self.pooled_sequences}"
         )
 
+    def corrects(self, strength: float) -> bool:
+        return strength > 0 and not self.uncorrected
+
     def follows_floats(self, corrects: bool) -> bool:
         """Whether the float model's hidden states go through the blocks too."""
         return corrects or self.is_guarded or self.needs_gradients

@@ -212,7 +212,7 @@ class _Run:
             )
             if progress.plan is None and plan.trains_scales:
                 plan = replace(plan, untrained=why_scales_stay(self._source, plan, self._batches))
-            corrects = self._settings.correction > 0 and not plan.uncorrected
+            corrects = plan.corrects(self._settings.correction)
             needs = needs_of(self._source, plan, self._batches, corrects)
             if output is not None:
                 output.begin(service, tensors, plan, needs.disk)

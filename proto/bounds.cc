@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstring>
 #include <span>
-#include <tuple>
 
 #include "kernels/base/status.h"
 #include "kernels/statistics/levels.h"
@@ -24,43 +23,68 @@ struct [[gnu::packed]] Point {
 static_assert(sizeof(Point) == kPointBytes && kMaxBoundedWidth - 1 <= UINT16_MAX);
 
 constexpr int64_t kMinBoundedWidth = 1024;  // Below that the bookkeeping outweighs the ranges.
-constexpr uint32_t kPositiveLevels = 256 - Levels::kFirstPositive;
 constexpr uint32_t kOctave = 1 << 23;
 
-// The bits of the lowest and highest positive levels. They keep near the usual reach, so that a
-// few dead or huge channels do not make the steps coarse for all.
-std::pair<uint32_t, uint32_t> LevelRange(const std::vector<float>& ends, float sign) {
+// They keep near the usual reach, so that a few dead or huge channels do not make the steps coarse
+// for all. The fine steps span three mean deviations each way, which is 98% of a normal.
+Levels LevelsFor(const std::vector<float>& ends, float sign) {
+  const auto bits_of = [sign](float end) {
+    return sign * end > 0 ? std::bit_cast<uint32_t>(sign * end) : 0;
+  };
   uint32_t lowest = UINT32_MAX;
   uint32_t highest = 1;
   uint64_t total = 0;
   uint64_t count = 0;
   for (const float end : ends) {
-    const bool is_positive = sign * end > 0;
-    const uint32_t bits = is_positive ? std::bit_cast<uint32_t>(sign * end) : 0;
-    lowest = std::min(lowest, is_positive ? bits : UINT32_MAX);
+    const uint32_t bits = bits_of(end);
+    lowest = std::min(lowest, bits != 0 ? bits : UINT32_MAX);
     highest = std::max(highest, bits);
     total += bits;
-    count += is_positive ? 1 : 0;
+    count += bits != 0 ? 1 : 0;
   }
-  if (count == 0) return {1, 1};
+  if (count == 0) return {.lowest = 1, .fine_step = 1, .coarse_step = 1};
   const auto usual = static_cast<uint32_t>(total / count);
-  return {std::max(lowest, usual - std::min(usual, 6 * kOctave)),
-          std::min(highest, usual + 8 * kOctave)};
+  lowest = std::max(lowest, usual - std::min(usual, 6 * kOctave));
+  highest = std::min(highest, usual + 8 * kOctave);
+  uint64_t deviations = 0;
+  for (const float end : ends) {
+    const uint32_t bits = bits_of(end);
+    deviations += bits != 0 ? std::max(bits, usual) - std::min(bits, usual) : 0;
+  }
+  const auto reach = static_cast<uint32_t>(std::min<uint64_t>(3 * deviations / count, INT32_MAX));
+  const uint32_t below = usual - lowest - std::min(reach, usual - lowest);
+  const uint32_t above = highest - usual - std::min(reach, highest - usual);
+  const uint32_t coarse_step = (below + above) / Levels::kCoarseSteps + 1;
+  const uint32_t steps_below = below / coarse_step;
+  const uint32_t fine_span = highest - above - lowest - steps_below * coarse_step;
+  return {lowest, fine_span / Levels::kFineSteps + 1, coarse_step,
+          static_cast<int32_t>(steps_below)};
+}
+
+// The code of the highest level that is within `reach`.
+uint8_t CodeOf(float reach, const Levels& levels) {
+  const auto bits = std::bit_cast<uint32_t>(reach);
+  if (reach <= 0 || bits < levels.lowest) return reach < 0 ? 0 : 1;
+  const uint32_t offset = bits - levels.lowest;
+  const uint32_t fine_start = levels.coarse_steps_below * levels.coarse_step;
+  const uint32_t fine_span = Levels::kFineSteps * levels.fine_step;
+  uint32_t steps = 0;
+  if (offset < fine_start) {
+    steps = offset / levels.coarse_step;
+  } else if (offset - fine_start < fine_span) {
+    steps = levels.coarse_steps_below + (offset - fine_start) / levels.fine_step;
+  } else {
+    steps = Levels::kFineSteps + (offset - fine_span) / levels.coarse_step;
+  }
+  return std::min<uint32_t>(Levels::kFirstPositive + steps, UINT8_MAX);
 }
 
 void AppendSide(const std::vector<float>& ends, float sign, std::string& out) {
-  uint32_t lowest = 0;
-  uint32_t highest = 0;
-  std::tie(lowest, highest) = LevelRange(ends, sign);
-  const uint32_t step = (highest - lowest) / kPositiveLevels + 1;
-  const Levels levels{lowest, step};
+  const Levels levels = LevelsFor(ends, sign);
   out.append(reinterpret_cast<const char*>(&levels), sizeof levels);
   out.resize(out.size() + ends.size());
-  std::ranges::transform(ends, out.end() - std::ssize(ends), [&](float end) {
-    const auto bits = std::bit_cast<uint32_t>(sign * end);
-    if (sign * end <= 0 || bits < lowest) return static_cast<char>(sign * end < 0 ? 0 : 1);
-    return static_cast<char>(Levels::kFirstPositive + (std::min(bits, highest) - lowest) / step);
-  });
+  std::ranges::transform(ends, out.end() - std::ssize(ends),
+                         [&](float end) { return static_cast<char>(CodeOf(sign * end, levels)); });
 }
 
 void AppendBeyond(const std::vector<float>& ends, float sign, absl::string_view side,

@@ -80,18 +80,36 @@ void Outbox::Delivery::Read() {
       context_.TryCancel();
       continue;
     }
+    if (response.has_bounds()) TakeBounds(response.bounds());
+    if (response.has_bounds() && !response.draining()) continue;
     std::vector<std::shared_ptr<Message>> delivered;
     const std::lock_guard lock(box_.mutex_);
     ending_ = ending_ || response.draining();
     consumed_ = std::max(consumed_, response.consumed().bytes());
     if (response.has_ack()) delivered = box_.Acknowledge(response.ack());
-    for (v1::Bounds& each : *response.mutable_bounds()->mutable_bounds())
-      bounds_.push_back(std::move(each));
     box_.changed_.notify_all();
   }
   const std::lock_guard lock(box_.mutex_);
   ending_ = has_ended_ = true;
   box_.changed_.notify_all();
+}
+
+void Outbox::Delivery::TakeBounds(const v1::ObserveResponse::BoundsPage& page) {
+  std::unique_lock lock(box_.mutex_);
+  const std::shared_ptr<Search> search = search_;
+  lock.unlock();
+  if (search == nullptr) return;
+  for (const v1::Bounds& bounds : page.bounds()) {
+    const int part = search->asked.front();
+    search->asked.pop_front();
+    if (auto points = wire::PointsBeyond(search->message->reduced[part], bounds.data()))
+      search->points[part] = Found{*std::move(points), bounds.revision()};
+    if (!search->asked.empty()) continue;
+    lock.lock();
+    search_.reset();
+    box_.changed_.notify_all();
+    return;
+  }
 }
 
 // Returns when the stream should end. Its own status tells why a write failed.
@@ -122,7 +140,7 @@ absl::Status Outbox::Delivery::Send() {
           box_.queue_, [&](const auto& queued) { return queued->header.batch().last() <= sent_; });
       lock.unlock();
       ASSIGN_OR_RETURN(const bool written,
-                       message->reduced.empty() ? WriteRaw(*message) : WriteReduced(*message));
+                       message->reduced.empty() ? WriteRaw(*message) : WriteReduced(message));
       if (!written) break;
       sent_ = message->header.batch().last();
       unflushed_bytes_ += message->size();
@@ -173,23 +191,27 @@ absl::StatusOr<bool> Outbox::Delivery::WriteRaw(const Message& message) {
   return true;
 }
 
-bool Outbox::Delivery::WriteReduced(Message& message) {
-  v1::ObserveRequest& request = message.header;  // No other thread reads its parts.
-  for (v1::Batch::Part& part : *request.mutable_batch()->mutable_parts()) part.clear_points();
-  Points points(message.reduced.size());
+bool Outbox::Delivery::WriteReduced(const std::shared_ptr<Message>& message) {
+  Points points(message->reduced.size());
   // If its points did not get through, they may be the cause.
-  if (gives_bounds_ && !message.went_as_points &&
-      !FindPoints(message, *request.mutable_batch(), points))
-    return false;
-  message.went_as_points |=
-      std::ranges::any_of(points, [](const auto& each) { return each.has_value(); });
+  if (gives_bounds_ && !message->went_as_points && !FindPoints(message, points)) return false;
+  v1::ObserveRequest& request = message->header;  // No other thread reads its parts.
+  auto found = points.begin();
+  for (v1::Batch::Part& part : *request.mutable_batch()->mutable_parts()) {
+    part.clear_points();
+    if (const std::optional<Found>& own = *found++) {
+      part.mutable_points()->set_count(std::ssize(own->points) / wire::kPointBytes);
+      part.mutable_points()->set_revision(own->revision);
+      message->went_as_points = true;
+    }
+  }
   if (!Write(request)) return false;
 
   std::string chunk;
   const auto write_chunk = [&] { return WriteData(SharedBytes::Of(std::exchange(chunk, {}))); };
   for (size_t part = 0; part < points.size(); ++part) {
-    const std::string data =
-        points[part] ? *std::move(points[part]) : wire::StatisticsData(message.reduced[part]);
+    const std::string data = points[part] ? std::move(points[part]->points)
+                                          : wire::StatisticsData(message->reduced[part]);
     for (absl::string_view rest = data; !rest.empty();) {
       const absl::string_view piece = rest.substr(0, wire::kChunkBytes - chunk.size());
       chunk.append(piece.data(), piece.size());
@@ -202,32 +224,28 @@ bool Outbox::Delivery::WriteReduced(Message& message) {
   return chunk.empty() || write_chunk();
 }
 
-bool Outbox::Delivery::FindPoints(const Message& message, v1::Batch& header, Points& points) {
+bool Outbox::Delivery::FindPoints(const std::shared_ptr<Message>& message, Points& points) {
+  const v1::Batch& header = message->header.batch();
+  const auto search = std::make_shared<Search>(Search{message});
   v1::ObserveRequest request;
-  std::vector<int> asked;
   int64_t channels = 0;
   for (int part = 0; part < header.parts_size(); ++part) {
-    const StatisticsSpec& spec = message.reduced[part].spec;
+    const StatisticsSpec& spec = message->reduced[part].spec;
     if (!wire::CanHaveBounds(spec) || header.parts(part).reduced().row_counts().empty()) continue;
     *request.mutable_ask_bounds()->add_keys() = header.parts(part).key();
-    asked.push_back(part);
+    search->asked.push_back(part);
     channels += spec.width;
   }
   if (channels < kLeastBoundedChannels) return true;
+  search->points.resize(points.size());
+  std::unique_lock lock(box_.mutex_);
+  search_ = search;
+  lock.unlock();
   if (!Write(request)) return false;
-  for (const int part : asked) {
-    std::unique_lock lock(box_.mutex_);
-    const auto has_news = [this] { return ending_ || !bounds_.empty(); };
-    if (!WaitUntil(box_.changed_, lock, {.stop = stop_}, has_news).ok() || ending_) return false;
-    const v1::Bounds bounds = std::move(bounds_.front());
-    bounds_.pop_front();
-    lock.unlock();
-    points[part] = wire::PointsBeyond(message.reduced[part], bounds.data());
-    if (!points[part]) continue;
-    v1::Batch::Points& described = *header.mutable_parts(part)->mutable_points();
-    described.set_count(std::ssize(*points[part]) / wire::kPointBytes);
-    described.set_revision(bounds.revision());
-  }
+  lock.lock();
+  const auto is_over = [this] { return ending_ || search_ == nullptr; };
+  if (!WaitUntil(box_.changed_, lock, {.stop = stop_}, is_over).ok() || ending_) return false;
+  points = std::move(search->points);
   has_turn_ = true;
   return true;
 }

@@ -18,18 +18,29 @@ class Outbox::Delivery {
 
  private:
   // For each part of a batch: its points, unless it goes whole.
-  using Points = std::vector<std::optional<std::string>>;
+  struct Found {
+    std::string points;
+    int64_t revision;
+  };
+  using Points = std::vector<std::optional<Found>>;
+  // The reader holds each page of bounds against the message as it comes, so none is kept.
+  struct Search {
+    std::shared_ptr<const Message> message;
+    std::deque<int> asked = {};  // The parts whose bounds are yet to come.
+    Points points = {};
+  };
 
   absl::Status Open();
   void Read();
+  void TakeBounds(const v1::ObserveResponse::BoundsPage& page);
   absl::Status Send();
   // These return false once the stream has ended.
   bool Write(const v1::ObserveRequest& request);
   bool WriteData(SharedBytes data);
   bool WritePaced(const grpc::ByteBuffer& request);
   absl::StatusOr<bool> WriteRaw(const Message& message);
-  bool WriteReduced(Message& message);
-  bool FindPoints(const Message& message, v1::Batch& header, Points& points);
+  bool WriteReduced(const std::shared_ptr<Message>& message);
+  bool FindPoints(const std::shared_ptr<Message>& message, Points& points);
 
   Outbox& box_;
   grpc::ClientContext& context_;
@@ -48,8 +59,8 @@ class Outbox::Delivery {
   // Guarded by the outbox's mutex.
   bool ending_ = false;  // The server has asked for that, or has ended the stream itself.
   bool has_ended_ = false;
-  int64_t consumed_ = 0;  // Of the bytes written.
-  std::deque<v1::Bounds> bounds_;
+  int64_t consumed_ = 0;            // Of the bytes written.
+  std::shared_ptr<Search> search_;  // Its content is the reader's, which resets this at its end.
 };
 
 }  // namespace quantd::client

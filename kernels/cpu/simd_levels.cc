@@ -23,9 +23,11 @@ size_t FindAboveLevelsImpl(std::span<const float> values, float sign, const uint
   const Ints<decltype(d)> di;
   const hn::Rebind<uint8_t, decltype(d)> d8;
   const size_t lanes = hn::Lanes(d);
-  const auto origin =
-      hn::Set(di, static_cast<int32_t>(levels.lowest - Levels::kFirstPositive * levels.step));
-  const auto step = hn::Set(di, static_cast<int32_t>(levels.step));
+  const auto origin = hn::Set(
+      di, static_cast<int32_t>(levels.lowest - Levels::kFirstPositive * levels.coarse_step));
+  const auto step = hn::Set(di, static_cast<int32_t>(levels.coarse_step));
+  const auto finer = hn::Set(di, static_cast<int32_t>(levels.fine_step - levels.coarse_step));
+  const auto first_fine = hn::Set(di, Levels::kFirstPositive + levels.coarse_steps_below);
   constexpr size_t kRun = 64;
   constexpr size_t kPrefetchValues = 512;
   const auto mark = [&](size_t first, auto are_positive) HWY_ATTR {
@@ -33,7 +35,10 @@ size_t FindAboveLevelsImpl(std::span<const float> values, float sign, const uint
 #pragma GCC unroll 8
     for (size_t i = 0; i < kRun; i += lanes) {
       const auto code = hn::PromoteTo(di, hn::LoadU(d8, codes + first + i));
-      auto level = hn::BitCast(d, hn::Add(origin, hn::Mul(code, step)));
+      const auto fine =
+          hn::Clamp(hn::Sub(code, first_fine), hn::Zero(di), hn::Set(di, Levels::kFineSteps));
+      auto level =
+          hn::BitCast(d, hn::Add(hn::Add(origin, hn::Mul(code, step)), hn::Mul(fine, finer)));
       if constexpr (!are_positive) {
         level = hn::IfThenZeroElse(hn::RebindMask(d, hn::Eq(code, hn::Set(di, 1))), level);
         level = hn::IfThenElse(hn::RebindMask(d, hn::Eq(code, hn::Zero(di))), hn::Set(d, -INFINITY),

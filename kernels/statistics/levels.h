@@ -1,6 +1,7 @@
 // Coarse lower bounds on values, a byte for each.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -9,17 +10,23 @@
 namespace quantd::kernels {
 
 // What each code stands for. A float's bits are nearly its logarithm, so equal steps in them are
-// equal ratios.
+// equal ratios. Most steps are fine ones, among the usual values; coarse ones reach the outliers.
 struct Levels {
-  static constexpr uint32_t kFirstPositive = 2;  // After -infinity and zero.
+  static constexpr int32_t kFirstPositive = 2;  // After -infinity and zero.
+  static constexpr int32_t kFineSteps = 192;
+  static constexpr int32_t kCoarseSteps = 255 - kFirstPositive - kFineSteps;
 
   float operator[](uint8_t code) const {
     if (code < kFirstPositive) return code == 0 ? -INFINITY : 0;
-    return std::bit_cast<float>(lowest + (code - kFirstPositive) * step);
+    const int32_t steps = code - kFirstPositive;
+    const int32_t fine = std::clamp(steps - coarse_steps_below, 0, kFineSteps);
+    return std::bit_cast<float>(lowest + fine * fine_step + (steps - fine) * coarse_step);
   }
 
   uint32_t lowest = 0;
-  uint32_t step = 0;
+  uint32_t fine_step = 0;
+  uint32_t coarse_step = 0;
+  int32_t coarse_steps_below = 0;
 };
 
 // Writes the indices of the values that, times `sign`, are above the level of their code. Returns

@@ -82,10 +82,32 @@ absl::StatusOr<std::vector<v1::Bounds>> BoundsOf(SessionScope& scope,
   return bounds;
 }
 
-}  // namespace
+// As one more part of an entry that exists.
+absl::StatusOr<Registered> Join(SessionScope& scope, const EntryRow& entry,
+                                const StatisticsSpec& wanted) {
+  ASSIGN_OR_RETURN(const StatisticsSpec spec, wire::SpecOf(entry.header));
+  absl::Status fits = spec.Accepts(wanted, scope.session.options().ragged());
+  if (!fits.ok()) return Registered{std::move(fits)};
+  const int64_t bytes = wire::StatisticsDataSize(wanted);
+  if (bytes > entry.bytes) scope.grown[entry.id] = std::max(scope.grown[entry.id], bytes);
+  return Registered{absl::OkStatus(), entry.id};
+}
+
+absl::StatusOr<Registered> AddEntry(SessionScope& scope, const Registration& wanted) {
+  const std::string name = StoredName(wanted.key.role(), wanted.key.layer());
+  const std::string header = wire::ToHeader(wanted.spec).SerializeAsString();
+  const int64_t bytes = wire::StatisticsDataSize(wanted.spec);
+  ASSIGN_OR_RETURN(
+      const auto rows,
+      scope.sql.Query("INSERT INTO entries (session, name, revision, header, bytes, checksum) "
+                      "VALUES ($1, $2, 0, $3, $4, $5) RETURNING id",
+                      {scope.id, name, Blob{header}, bytes, EntryChecksum(name, 0, header, 0, 0)}));
+  scope.grown[rows[0][0].integer] = bytes;
+  return Registered{absl::OkStatus(), rows[0][0].integer};
+}
 
 absl::StatusOr<Registered> RegisterEntry(SessionScope& scope, const Registration& wanted,
-                                         bool holds_names) {
+                                         bool holds_names = false) {
   const v1::EntryKey::Role role = wanted.key.role();
   std::vector<std::string> layers = {wanted.key.layer()};
   layers.insert(layers.end(), wanted.aliases.begin(), wanted.aliases.end());
@@ -124,47 +146,84 @@ absl::StatusOr<Registered> RegisterEntry(SessionScope& scope, const Registration
     }
   }
 
-  const int64_t bytes = wire::StatisticsDataSize(wanted.spec);
-  int64_t id = 0;
-  if (existing) {
-    ASSIGN_OR_RETURN(const StatisticsSpec spec, wire::SpecOf(existing->header));
-    absl::Status fits = spec.Accepts(wanted.spec, scope.session.options().ragged());
-    if (!fits.ok()) return Registered{std::move(fits)};
-    id = existing->id;
-    if (bytes > existing->bytes) scope.grown[id] = std::max(scope.grown[id], bytes);
-  } else {
-    const std::string name = StoredName(role, wanted.key.layer());
-    const std::string header = wire::ToHeader(wanted.spec).SerializeAsString();
-    ASSIGN_OR_RETURN(
-        const auto rows,
-        scope.sql.Query(
-            "INSERT INTO entries (session, name, revision, header, bytes, checksum) "
-            "VALUES ($1, $2, 0, $3, $4, $5) RETURNING id",
-            {scope.id, name, Blob{header}, bytes, EntryChecksum(name, 0, header, 0, 0)}));
-    id = rows[0][0].integer;
-    scope.grown[id] = bytes;
-  }
+  ASSIGN_OR_RETURN(Registered registered,
+                   existing ? Join(scope, *existing, wanted.spec) : AddEntry(scope, wanted));
+  if (!registered.conflict.ok()) return registered;
   scope.added_names += std::ssize(unnamed);
   for (const std::string& layer : unnamed) {
     RETURN_IF_ERROR(
         scope.sql.Defer("INSERT INTO entry_names (session, name, entry) VALUES ($1, $2, $3)",
-                        {scope.id, StoredName(role, layer), id}));
+                        {scope.id, StoredName(role, layer), registered.id}));
   }
-  return Registered{absl::OkStatus(), id};
+  return registered;
+}
+
+// For each, the entry that already has all of its names, or 0.
+absl::StatusOr<std::vector<int64_t>> IdsOfNamed(SessionScope& scope,
+                                                std::span<const Registration* const> wanted) {
+  std::vector<std::string> names;
+  for (const Registration* each : wanted) {
+    names.push_back(StoredName(each->key.role(), each->key.layer()));
+    for (const std::string& alias : each->aliases)
+      names.push_back(StoredName(each->key.role(), alias));
+  }
+  ASSIGN_OR_RETURN(
+      const auto rows,
+      QueryEach(scope.sql, "SELECT name, entry FROM entry_names WHERE session = $1 AND name IN ()",
+                {scope.id}, std::vector<Parameter>(names.begin(), names.end())));
+  std::map<absl::string_view, int64_t> by_name;
+  for (const Row& row : rows) by_name[row[0].bytes] = row[1].integer;
+  std::vector<int64_t> ids;
+  auto name = names.begin();
+  for (const Registration* each : wanted) {
+    int64_t id = by_name[*name++];
+    for (size_t i = 0; i < each->aliases.size(); ++i) {
+      if (by_name[*name++] != id) id = 0;
+    }
+    ids.push_back(id);
+  }
+  return ids;
+}
+
+}  // namespace
+
+// All ranks but the first find what they want, so that is looked for in bulk.
+absl::StatusOr<std::vector<Registered>> RegisterEntries(
+    SessionScope& scope, std::span<const Registration* const> wanted) {
+  std::vector<Registered> all;
+  while (all.size() < wanted.size()) {
+    const auto few =
+        wanted.subspan(all.size(), std::min(kQueriedAtOnce, wanted.size() - all.size()));
+    ASSIGN_OR_RETURN(const std::vector<int64_t> ids, IdsOfNamed(scope, few));
+    ASSIGN_OR_RETURN(const auto rows,
+                     ReadEntryRows(scope.sql, std::vector<Parameter>(ids.begin(), ids.end()),
+                                   /*lock=*/false));
+    for (size_t i = 0; i < few.size(); ++i) {
+      const auto row = std::ranges::find(rows, ids[i], EntryRow::IdOf);
+      if (row == rows.end()) {
+        ASSIGN_OR_RETURN(all.emplace_back(), RegisterEntry(scope, *few[i]));
+      } else {
+        ASSIGN_OR_RETURN(const EntryRow entry, EntryRow::From(*row));
+        ASSIGN_OR_RETURN(all.emplace_back(), Join(scope, entry, few[i]->spec));
+      }
+    }
+  }
+  return all;
 }
 
 absl::StatusOr<std::vector<absl::Status>> Store::Register(
     const SessionKey& key, const std::vector<Registration>& entries) {
-  using Verdicts = std::vector<absl::Status>;
-  return FromSession<Verdicts>(*database_, key, Access::kWrite,
-                               [&](SessionScope& scope) -> absl::StatusOr<Verdicts> {
-                                 Verdicts verdicts;
-                                 for (const Registration& wanted : entries) {
-                                   ASSIGN_OR_RETURN(Registered entry, RegisterEntry(scope, wanted));
-                                   verdicts.push_back(std::move(entry.conflict));
-                                 }
-                                 return verdicts;
-                               });
+  std::vector<const Registration*> wanted;
+  wanted.reserve(entries.size());
+  for (const Registration& each : entries) wanted.push_back(&each);
+  ASSIGN_OR_RETURN(std::vector<Registered> registered,
+                   FromSession<std::vector<Registered>>(
+                       *database_, key, Access::kWrite,
+                       [&](SessionScope& scope) { return RegisterEntries(scope, wanted); }));
+  std::vector<absl::Status> verdicts;
+  verdicts.reserve(registered.size());
+  for (Registered& each : registered) verdicts.push_back(std::move(each.conflict));
+  return verdicts;
 }
 
 absl::StatusOr<std::optional<Store::StoredEntry>> Store::ReadEntry(const SessionKey& key,
@@ -214,7 +273,7 @@ absl::Status Store::DeleteEntries(const SessionKey& key, const std::vector<v1::E
           ASSIGN_OR_RETURN(const std::optional<Row> row,
                            FindRow(scope, entry.role(), entry.layer()));
           if (!row) return NoSuchEntry(key, entry);
-          ids.push_back((*row)[1].integer);
+          ids.push_back(EntryRow::IdOf(*row));
         }
         for (const int64_t id : ids) {
           RETURN_IF_ERROR(scope.sql.Execute("DELETE FROM entries WHERE id = $1", {id}));

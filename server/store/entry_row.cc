@@ -50,6 +50,14 @@ absl::Status EntryRow::Save(Transaction& sql) const {
        EntryChecksum(name, revision, described, origin, point_pieces), id});
 }
 
+absl::StatusOr<std::vector<Row>> ReadEntryRows(Transaction& sql, absl::Span<const Parameter> ids,
+                                               bool lock) {
+  const std::string select =
+      absl::StrCat("SELECT ", EntryRow::kColumns, " FROM entries e WHERE id IN () ORDER BY id",
+                   lock ? sql.dialect().for_update : "");
+  return QueryEach(sql, select, {}, ids);
+}
+
 absl::StatusOr<std::map<int64_t, std::vector<Row>>> ReadPieces(Transaction& sql,
                                                                absl::Span<const Parameter> ids) {
   ASSIGN_OR_RETURN(std::vector<Row> rows,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,7 @@ struct EntryRow {
       "e.checksum";
   // From those. DataLoss if it fails its checksum.
   static absl::StatusOr<EntryRow> From(const Row& row);
+  static int64_t IdOf(const Row& row) { return row[1].integer; }
 
   // With its checksum. The row must exist.
   absl::Status Save(Transaction& sql) const;
@@ -39,6 +41,9 @@ struct EntryRow {
   int64_t point_bytes = 0;
 };
 
+// Those that exist, in the order of `ids` if that ascends. If `lock`, they are about to change.
+absl::StatusOr<std::vector<Row>> ReadEntryRows(Transaction& sql, absl::Span<const Parameter> ids,
+                                               bool lock);
 // The arrays and the points of those entries, by id.
 absl::StatusOr<std::map<int64_t, std::vector<Row>>> ReadPieces(Transaction& sql,
                                                                absl::Span<const Parameter> ids);
@@ -51,8 +56,8 @@ struct Registered {
   absl::Status conflict;
   int64_t id = 0;
 };
-// Finds or adds the entry, with its aliases.
-absl::StatusOr<Registered> RegisterEntry(SessionScope& scope, const Registration& wanted,
-                                         bool holds_names = false);
+// Finds or adds the entries, with their aliases.
+absl::StatusOr<std::vector<Registered>> RegisterEntries(
+    SessionScope& scope, std::span<const Registration* const> wanted);
 
 }  // namespace quantd::server

@@ -1,11 +1,11 @@
 // Merges commits into their entries. Points are appended, and an entry's arrays are written again
 // only once those have piled up. Its bounds follow the arrays, so each rewrite makes later commits
-// smaller, and the next rewrite later.
+// smaller, and the next rewrite later. Replicas take turns only on the entries' rows and rewrites.
+#include <deque>
 #include <random>
 #include <unordered_map>
 
 #include "absl/hash/hash.h"
-#include "absl/strings/str_cat.h"
 #include "proto/bounds.h"
 #include "proto/statistics.h"
 #include "proto/wire.h"
@@ -24,11 +24,14 @@ constexpr int64_t kBytesReadAtOnce = 3 << 20;
 struct Additions {
   std::vector<const Delta::Part*> whole;
   std::vector<const Delta::Widening*> widenings;
+  int64_t point_bytes = 0;   // Of those.
+  bool is_appended = false;  // Their points are in a piece, which the entry's row has yet to count.
 };
+// In the order of the entries, so that two commits never wait for each other's locks.
+using AdditionsById = std::map<int64_t, Additions>;
 
-// Random, so that an entry that was deleted and observed again does not repeat
-// a revision. It stays below 2^53 for the sake of JSON.
-int64_t FirstRevision() {
+// Above 0, and below 2^53 for the sake of JSON.
+int64_t RandomNumber() {
   std::random_device random;
   return std::uniform_int_distribution<int64_t>(1, int64_t{1} << 52)(random);
 }
@@ -39,10 +42,9 @@ absl::Status ObservedAnew() {
 }
 
 bool NeedsRewrite(const Additions& additions, const EntryRow& entry) {
-  int64_t point_bytes = entry.point_bytes;
-  for (const Delta::Widening* each : additions.widenings) point_bytes += std::ssize(each->points);
   return !additions.whole.empty() || entry.point_pieces >= kMaxPointPieces ||
-         point_bytes > entry.header.width() * kMaxPointBytesPerChannel;
+         entry.point_bytes + additions.point_bytes >
+             entry.header.width() * kMaxPointBytesPerChannel;
 }
 
 void Merge(const Delta::Part& part, Statistics& merged) {
@@ -73,7 +75,9 @@ absl::Status Rewrite(Transaction& sql, const Additions& additions, std::vector<R
     if (entry.point_pieces == 0) before = wire::StatisticsData(merged);
   }
   for (const Delta::Part* part : additions.whole) Merge(*part, merged);
-  for (const Delta::Widening* each : additions.widenings) wire::Widen(each->points, merged);
+  if (!additions.is_appended) {
+    for (const Delta::Widening* each : additions.widenings) wire::Widen(each->points, merged);
+  }
   const std::string arrays = wire::StatisticsData(merged);
   merged.spec.gram = has_gram;
   entry.header = wire::ToHeader(merged);
@@ -91,17 +95,18 @@ absl::Status Rewrite(Transaction& sql, const Additions& additions, std::vector<R
   return WritePiece(sql, {entry.id, PieceKind::kBounds}, bounds);
 }
 
-absl::Status AppendPoints(Transaction& sql, const Additions& additions, EntryRow& entry) {
+// It needs no lock, as `number` is this transaction's own.
+absl::Status AppendPoints(Transaction& sql, int64_t entry, int64_t number, Additions& additions) {
   std::string points;
+  points.reserve(additions.point_bytes);
   for (const Delta::Widening* each : additions.widenings) points += each->points;
-  if (points.empty()) return absl::OkStatus();
-  entry.point_bytes += std::ssize(points);
-  return WritePiece(sql, {entry.id, PieceKind::kPoints, entry.point_pieces++}, points);
+  additions.is_appended = true;
+  return WritePiece(sql, {entry, PieceKind::kPoints, number}, points);
 }
 
 // `pieces` are its own, if it needs a rewrite.
-absl::Status MergeInto(Transaction& sql, const Additions& additions, std::vector<Row> pieces,
-                       EntryRow& entry) {
+absl::Status MergeInto(Transaction& sql, int64_t piece_number, Additions& additions,
+                       std::vector<Row> pieces, EntryRow& entry) {
   ASSIGN_OR_RETURN(const StatisticsSpec spec, wire::SpecOf(entry.header));
   std::vector<const v1::StatisticsHeader*> counted;
   for (const Delta::Widening* widening : additions.widenings) {
@@ -112,8 +117,14 @@ absl::Status MergeInto(Transaction& sql, const Additions& additions, std::vector
     }
     counted.push_back(&widening->header);
   }
-  RETURN_IF_ERROR(NeedsRewrite(additions, entry) ? Rewrite(sql, additions, std::move(pieces), entry)
-                                                 : AppendPoints(sql, additions, entry));
+  const bool needs_rewrite = NeedsRewrite(additions, entry);
+  if (!needs_rewrite && !additions.is_appended && additions.point_bytes > 0)
+    RETURN_IF_ERROR(AppendPoints(sql, entry.id, piece_number, additions));
+  if (additions.is_appended) {
+    ++entry.point_pieces;
+    entry.point_bytes += additions.point_bytes;
+  }
+  if (needs_rewrite) RETURN_IF_ERROR(Rewrite(sql, additions, std::move(pieces), entry));
   if (!counted.empty()) wire::AddRowCounts(counted, entry.header);
   if (entry.header.row_counts_size() > wire::kMaxItems) {
     return Invalid(
@@ -121,94 +132,78 @@ absl::Status MergeInto(Transaction& sql, const Additions& additions, std::vector
         "observe wider shards",
         entry.header.row_counts_size(), wire::kMaxItems);
   }
-  if (entry.revision++ == 0) entry.origin = entry.revision = FirstRevision();
+  // Random, so that an entry that was deleted and observed again does not repeat a revision.
+  if (entry.revision++ == 0) entry.origin = entry.revision = RandomNumber();
   return entry.Save(sql);
 }
 
-// Finds entries for the parts of many deltas. Ranks send alike ones, which are looked up once.
-class EntryIds {
- public:
-  explicit EntryIds(SessionScope& scope) : scope_(scope) {}
-
-  // Widenings are of entries that exist, so their names can be looked up together.
-  absl::Status LookUp(const std::vector<Delta::Widening>& widenings) {
-    std::vector<const Registration*> wanted;
-    std::vector<std::string> names;
-    for (const Delta::Widening& each : widenings) {
-      if (known_.contains({each.entry.key.role(), each.entry.key.layer()})) continue;
-      wanted.push_back(&each.entry);
-      std::ranges::move(NamesOf(each.entry), std::back_inserter(names));
+// Ranks send alike parts, whose entries are looked up once.
+absl::StatusOr<AdditionsById> Gather(SessionScope& scope, const std::vector<const Delta*>& deltas) {
+  std::deque<Registration> kinds;
+  std::vector<const Registration*> wanted;
+  std::deque<Additions> of_kinds;
+  using Name = std::pair<int, absl::string_view>;  // A role and a layer, as the deltas hold them.
+  std::unordered_map<Name, size_t, absl::Hash<Name>> last_kinds;
+  const auto additions_for = [&](const v1::EntryKey& key, const std::vector<std::string>& aliases,
+                                 const StatisticsSpec& spec) -> Additions& {
+    const auto [place, is_new] = last_kinds.try_emplace({key.role(), key.layer()});
+    size_t& kind = place->second;
+    if (is_new || kinds[kind].aliases != aliases || kinds[kind].spec != spec) {
+      kind = kinds.size();
+      wanted.push_back(&kinds.emplace_back(Registration{key, aliases, spec}));
+      of_kinds.emplace_back();
     }
-    ASSIGN_OR_RETURN(
-        const auto rows,
-        QueryEach(scope_.sql,
-                  "SELECT name, entry FROM entry_names WHERE session = $1 AND name IN ()",
-                  {scope_.id}, std::vector<Parameter>(names.begin(), names.end())));
-    std::map<std::string, int64_t> ids;
-    for (const Row& row : rows) ids[row[0].bytes] = row[1].integer;
-    for (const Registration* entry : wanted) {
-      const std::vector<std::string> own = NamesOf(*entry);
-      if (std::ranges::all_of(own,
-                              [&](const std::string& name) { return ids[name] == ids[own[0]]; }))
-        known_[{entry->key.role(), entry->key.layer()}] = {*entry, ids[own[0]]};
+    return of_kinds[kind];
+  };
+  for (const Delta* delta : deltas) {
+    for (const auto& [name, part] : delta->parts)
+      additions_for(part.key, part.aliases, part.statistics.spec).whole.push_back(&part);
+    for (const Delta::Widening& each : delta->widenings)
+      additions_for(each.entry.key, each.entry.aliases, each.entry.spec).widenings.push_back(&each);
+  }
+  // An entry may have been deleted since its batches were accepted.
+  ASSIGN_OR_RETURN(const std::vector<Registered> entries, RegisterEntries(scope, wanted));
+  AdditionsById by_id;
+  for (size_t kind = 0; kind < kinds.size(); ++kind) {
+    if (!entries[kind].conflict.ok())
+      return Within(wire::KeyLabel(kinds[kind].key), ObservedAnew());
+    Additions& own = by_id[entries[kind].id];
+    std::ranges::copy(of_kinds[kind].whole, std::back_inserter(own.whole));
+    for (const Delta::Widening* each : of_kinds[kind].widenings) {
+      own.widenings.push_back(each);
+      own.point_bytes += std::ssize(each->points);
     }
-    return absl::OkStatus();
   }
+  return by_id;
+}
 
-  absl::StatusOr<int64_t> Of(const v1::EntryKey& key, const std::vector<std::string>& aliases,
-                             const StatisticsSpec& spec) {
-    auto& [last, id] = known_[{key.role(), key.layer()}];
-    if (id != 0 && last.aliases == aliases && last.spec == spec) return id;
-    last = {key, aliases, spec};
-    // The entry may have been deleted since its batches were accepted.
-    ASSIGN_OR_RETURN(const Registered entry, RegisterEntry(scope_, last));
-    if (!entry.conflict.ok()) return Within(wire::KeyLabel(key), ObservedAnew());
-    return id = entry.id;
+// Most of a commit's work is to write its points, which replicas can do side by side. A rewrite
+// would take them in, so they wait if one is due.
+absl::Status AppendAhead(Transaction& sql, int64_t piece_number, AdditionsById& additions) {
+  std::vector<Parameter> ids;
+  for (const auto& [id, own] : additions) {
+    if (own.point_bytes > 0) ids.emplace_back(id);
   }
-
- private:
-  using Name = std::pair<int, absl::string_view>;
-
-  static std::vector<std::string> NamesOf(const Registration& entry) {
-    std::vector<std::string> names = {StoredName(entry.key.role(), entry.key.layer())};
-    for (const std::string& alias : entry.aliases)
-      names.push_back(StoredName(entry.key.role(), alias));
-    return names;
+  ASSIGN_OR_RETURN(const auto rows, ReadEntryRows(sql, ids, /*lock=*/false));
+  for (const Row& row : rows) {
+    ASSIGN_OR_RETURN(const EntryRow entry, EntryRow::From(row));
+    Additions& own = additions[entry.id];
+    if (!NeedsRewrite(own, entry)) RETURN_IF_ERROR(AppendPoints(sql, entry.id, piece_number, own));
   }
-
-  SessionScope& scope_;
-  // By role and layer, as the deltas hold them.
-  std::unordered_map<Name, std::pair<Registration, int64_t>, absl::Hash<Name>> known_;
-};
+  return absl::OkStatus();
+}
 
 }  // namespace
 
 absl::Status MergeEntries(SessionScope& scope, const std::vector<const Delta*>& deltas) {
-  // In the order of the entries, so that two commits never wait for each other's locks.
-  std::map<int64_t, Additions> additions;
-  EntryIds ids(scope);
-  for (const Delta* delta : deltas) {
-    for (const auto& [name, part] : delta->parts) {
-      ASSIGN_OR_RETURN(const int64_t id, ids.Of(part.key, part.aliases, part.statistics.spec));
-      additions[id].whole.push_back(&part);
-    }
-  }
-  // Only now, since this does not check their shapes, as whole parts need.
-  for (const Delta* delta : deltas) {
-    RETURN_IF_ERROR(ids.LookUp(delta->widenings));
-    for (const Delta::Widening& each : delta->widenings) {
-      ASSIGN_OR_RETURN(const int64_t id,
-                       ids.Of(each.entry.key, each.entry.aliases, each.entry.spec));
-      additions[id].widenings.push_back(&each);
-    }
-  }
+  ASSIGN_OR_RETURN(AdditionsById additions, Gather(scope, deltas));
+  const int64_t piece_number = RandomNumber();
+  RETURN_IF_ERROR(AppendAhead(scope.sql, piece_number, additions));
+
   std::vector<Parameter> all;
   all.reserve(additions.size());
   for (const auto& [id, own] : additions) all.emplace_back(id);
-  const std::string select =
-      absl::StrCat("SELECT ", EntryRow::kColumns, " FROM entries e WHERE id IN () ORDER BY id",
-                   scope.sql.dialect().for_update);
-  ASSIGN_OR_RETURN(const auto rows, QueryEach(scope.sql, select, {}, all));
+  ASSIGN_OR_RETURN(const auto rows, ReadEntryRows(scope.sql, all, /*lock=*/true));
   if (rows.size() < all.size())
     return absl::UnavailableError("the session has just expired; try again");
   for (auto row = rows.begin(); row != rows.end();) {
@@ -224,8 +219,8 @@ absl::Status MergeEntries(SessionScope& scope, const std::vector<const Delta*>& 
     }
     ASSIGN_OR_RETURN(auto pieces, ReadPieces(scope.sql, to_read));
     for (EntryRow& entry : entries) {
-      const absl::Status status =
-          MergeInto(scope.sql, additions[entry.id], std::move(pieces[entry.id]), entry);
+      const absl::Status status = MergeInto(scope.sql, piece_number, additions[entry.id],
+                                            std::move(pieces[entry.id]), entry);
       if (!status.ok()) return Within(entry.label(), status);
     }
   }

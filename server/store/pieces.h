@@ -13,7 +13,7 @@ namespace quantd::server {
 enum class PieceKind : uint8_t {
   kArrays = 0,  // All but the Gram matrix, as the protocol lays them out.
   kGram = 1,    // That outgrows a database's largest value, so it has many.
-  kPoints = 2,  // Beyond the arrays' ranges: one for each commit since those were written.
+  kPoints = 2,  // Beyond the arrays' ranges: one, of any number, for each commit since those.
   kBounds = 3,  // Of the arrays' ranges.
 };
 

@@ -35,6 +35,7 @@ absl::Status CheckStatisticsQuota(Transaction& sql, const Tenant& tenant, int64_
 absl::StatusOr<std::vector<Row>> RetireSessions(Transaction& sql, absl::string_view condition,
                                                 absl::Span<const Parameter> parameters);
 
+inline constexpr size_t kQueriedAtOnce = 24;
 // Runs a query that has "IN ()" for each few of `values`, which fill that in after the `fixed`
 // parameters, and joins the results. There is one statement to prepare, and few round trips.
 absl::StatusOr<std::vector<Row>> QueryEach(Transaction& sql, absl::string_view query,

@@ -30,9 +30,10 @@ Statistics RandomRanges(uint32_t seed, int64_t begin = 0) {
 class ValuesTest : public StoreTest {
  protected:
   // As a client would send them: as points, if the bounds allow.
-  Delta DeltaOf(const Statistics& ranges) {
+  Delta DeltaOf(const Statistics& ranges) { return DeltaOf(ranges, writer_); }
+  Delta DeltaOf(const Statistics& ranges, const v1::WriterStatus& writer) {
     const v1::Bounds bounds = Must(store_->ReadBounds(key_, std::array{Key("none"), Key("a")}))[1];
-    Delta delta{.last = writer_.committed() + 1};
+    Delta delta{.last = writer.committed() + 1};
     if (const auto points = wire::PointsBeyond(ranges, bounds.data())) {
       delta.widenings.push_back(
           {{Key("a"), {}, ranges.spec}, wire::ToHeader(ranges), bounds.revision(), *points});
@@ -69,6 +70,44 @@ TEST_P(ValuesTest, PointsGiveWhatWholeRangesWould) {
   }
   EXPECT_GT(as_points, 30);
   EXPECT_LT(Count("pieces"), 12) << "points are folded into the arrays as they pile up";
+}
+
+TEST_P(ValuesTest, ReplicasAppendAndRewriteSideBySide) {
+  constexpr uint32_t kReplicas = 4;
+  constexpr uint32_t kRanks = 160;
+  Together(kReplicas, [&](int replica) {
+    const auto own = Open();
+    v1::WriterStatus writer = Must(own->OpenWriter(key_, std::to_string(replica), "i", false));
+    for (uint32_t rank = replica; rank < kRanks; rank += kReplicas)
+      writer = Must(own->Commit(key_, writer, DeltaOf(RandomRanges(rank), writer)));
+  });
+  Statistics want = Statistics::Empty({.width = kWidth});
+  for (uint32_t rank = 0; rank < kRanks; ++rank) want.Merge(RandomRanges(rank));
+  const Statistics got = Must(Read());
+  EXPECT_TRUE(std::tie(got.rows, got.min, got.max) == std::tie(want.rows, want.min, want.max));
+}
+
+TEST(Bounds, AreJustWithinTheRangesDespiteOutliers) {
+  std::mt19937 random(1);
+  std::lognormal_distribution<float> reach(0, 0.5);
+  Statistics stored = Statistics::Empty({.width = 8 * kWidth + 5});
+  for (int64_t i = 0; i < stored.spec.width; ++i) {
+    stored.rows[i] = 1;
+    stored.min[i] = -reach(random);
+    stored.max[i] = reach(random) * (i % 500 == 0 ? 50.0F : 1);
+  }
+  const std::string bounds = wire::BoundsOf(stored);
+  // Of the maxima, once those are multiplied by `factor`.
+  const auto share_sent = [&](float factor) {
+    Statistics ranges = stored;
+    std::ranges::fill(ranges.min, 0);
+    for (float& each : ranges.max) each *= factor;
+    const auto bytes = static_cast<double>(wire::PointsBeyond(ranges, bounds).value().size());
+    return bytes / static_cast<double>(wire::kPointBytes * stored.spec.width);
+  };
+  EXPECT_EQ(share_sent(1.000001F), 1);
+  EXPECT_LT(share_sent(0.98F), 0.03);
+  EXPECT_EQ(share_sent(0.85F), 0);
 }
 
 TEST_P(ValuesTest, PointsBeyondBoundsThatAreGoneAreRefused) {

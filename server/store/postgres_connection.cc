@@ -242,6 +242,7 @@ absl::Status PostgresConnection::Failure(const PGresult* result) {
   const bool is_conflict = is({"40", "55P03", "23505", "23503"});
   conflict_ |= is_conflict;  // The statements that were deferred after it fail too.
   if (is_conflict || is({"57"})) return failure(absl::StatusCode::kUnavailable, "try again");
+  disk_full_ |= is({"53100"});
   if (is({"53", "58"}))
     return failure(absl::StatusCode::kUnavailable, "check its disk and memory, and try again");
   if (is({"22", "54"})) return failure(absl::StatusCode::kInvalidArgument, "correct the request");

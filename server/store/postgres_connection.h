@@ -38,6 +38,8 @@ class PostgresConnection {
   bool broken() const { return broken_; }
   // Whether an error since the last asking came of a race with another transaction.
   bool TakeConflict() { return std::exchange(conflict_, false); }
+  // Likewise of a full disk.
+  bool TakeDiskFull() { return std::exchange(disk_full_, false); }
 
  private:
   explicit PostgresConnection(pg_conn* connection, const std::atomic<bool>& lost);
@@ -55,6 +57,7 @@ class PostgresConnection {
   int64_t deferred_bytes_ = 0;
   bool broken_ = false;
   bool conflict_ = false;
+  bool disk_full_ = false;
 };
 
 }  // namespace quantd::server

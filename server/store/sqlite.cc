@@ -1,11 +1,14 @@
+#include <fcntl.h>
 #include <sqlite3.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <map>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "kernels/base/status.h"
 #include "kernels/base/text.h"
 #include "server/scheduling/budget.h"
@@ -19,6 +22,8 @@ constexpr Dialect kSqlite = {"sqlite", "INTEGER", "TEXT", "BLOB", ""};
 constexpr absl::Duration kLockTimeout = absl::Seconds(30);
 constexpr absl::Duration kCheckTimeout = absl::Seconds(1);
 constexpr int64_t kLeastFreeBytes = 1 << 20;
+// Kept for the journal, so that sessions can be deleted from a full disk.
+constexpr int64_t kJournalBytes = 4 << 20;
 // As statfs names them: NFS, SMB, CIFS, SMB 2, Lustre, GPFS, Ceph and BeeGFS.
 constexpr uint32_t kNetworkFileSystems[] = {0x6969,     0x517b,     0xff534d42, 0xfe534d42,
                                             0x0bd00bd0, 0x47504653, 0x00c36400, 0x19830326};
@@ -47,9 +52,8 @@ class Sqlite final : public Database, private Transaction {
              // So that the file can shrink. It takes effect only in a new one.
              "PRAGMA auto_vacuum = INCREMENTAL",
              // A rollback journal, because SQLite before 3.51.3 can corrupt a write-ahead log that
-             // two processes share. What is kept of it lets sessions be deleted from a full disk.
+             // two processes share.
              "PRAGMA journal_mode = PERSIST",
-             "PRAGMA journal_size_limit = 4194304",
              // Overwriting what is deleted would first copy all of it to the journal.
              "PRAGMA secure_delete = FAST",
              "PRAGMA synchronous = FULL",  // A commit then survives a power cut.
@@ -57,7 +61,7 @@ class Sqlite final : public Database, private Transaction {
          }) {
       RETURN_IF_ERROR(Execute(pragma));
     }
-    return absl::OkStatus();
+    return Execute(absl::StrCat("PRAGMA journal_size_limit = ", kJournalBytes));
   }
 
   const char* Kind() const override { return kSqlite.name; }
@@ -95,7 +99,8 @@ class Sqlite final : public Database, private Transaction {
       RETURN_IF_ERROR(Caller::Current().CheckWaiting());
       RETURN_IF_ERROR(Transact(Access::kWrite, [&](Transaction& /*self*/) {
         ASSIGN_OR_RETURN(const int64_t before, FreeBytes());
-        if (before > kLeastFreeBytes) RETURN_IF_ERROR(Execute("PRAGMA incremental_vacuum(4096)"));
+        // So few pages fit in the journal's room.
+        if (before > kLeastFreeBytes) RETURN_IF_ERROR(Execute("PRAGMA incremental_vacuum(384)"));
         ASSIGN_OR_RETURN(const int64_t after, FreeBytes());
         is_shrinking = after < before;
         return absl::OkStatus();
@@ -119,7 +124,19 @@ class Sqlite final : public Database, private Transaction {
     // A reader that turns writer could fail at once, however long it would wait.
     RETURN_IF_ERROR(Execute(access == Access::kWrite ? "BEGIN IMMEDIATE" : "BEGIN"));
     RETURN_IF_ERROR(body(*this));
-    return Execute("COMMIT");
+    RETURN_IF_ERROR(Execute("COMMIT"));
+    if (access == Access::kWrite && !has_journal_room_) ReserveJournalRoom();
+    return absl::OkStatus();
+  }
+
+  // That only adds zeros after its end, so it is safe while another process writes the journal.
+  void ReserveJournalRoom() {
+    const char* file = sqlite3_db_filename(db_, "main");
+    if (file == nullptr || *file == '\0') return;  // It is in memory.
+    const int journal = open(sqlite3_filename_journal(file), O_WRONLY | O_CLOEXEC);
+    if (journal < 0) return;
+    has_journal_room_ = fallocate(journal, 0, 0, kJournalBytes) == 0;
+    close(journal);
   }
 
   // Returns whether to try again. SQLite cannot tell when another process lets go.
@@ -262,6 +279,7 @@ class Sqlite final : public Database, private Transaction {
 
   Budget turns_{{.capacity = 1}};  // Guards the rest.
   absl::Time locked_since_;
+  bool has_journal_room_ = false;
   bool has_met_damage_ = false;
   sqlite3* db_ = nullptr;
   std::map<std::string, sqlite3_stmt*> statements_;

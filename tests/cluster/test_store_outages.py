@@ -1,6 +1,7 @@
 """A full disk or a lost database is an error, never an acknowledgement, and it passes by itself."""
 
 import errno
+import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +51,10 @@ def wait_until_serving(cluster):
         wait_until(lambda stub=stub: stub.ask("CreateSession")[0] == "OK", "a write to succeed")
 
 
+def readiness(cluster):
+    return [replica.status("/readyz") for replica in cluster.replicas]
+
+
 def test_a_full_disk(small_disk, new_cluster):
     cluster = new_cluster(disk=small_disk)
     session, stub = cluster.client().session("s"), cluster.stub()
@@ -62,11 +67,13 @@ def test_a_full_disk(small_disk, new_cluster):
     failed = next(n for n in range(2, 50) if not stubs.commit_batch(call, n, "a", noise(n)))
     assert call.code() == "UNAVAILABLE", call.responses.details()
     assert "No space left on device" in cluster.database.log.read_text()
+    wait_until(lambda: 503 in readiness(cluster), "the replica that failed to be unready")
 
     patient.observe("b", noise(0))
     with pytest.raises(ConnectionError):
         patient.flush(timeout=2)
     assert int(patient.status["committed"]) == 0
+    assert 503 in readiness(cluster)
 
     (small_disk / "filler").unlink()
     patient.finish(timeout=PATIENCE)
@@ -80,6 +87,30 @@ def test_a_full_disk(small_disk, new_cluster):
     cluster.database.start()
     check_stored(session, "a", range(1, failed + 1))
     check_stored(session, "b", [0])
+
+
+def test_sqlite_on_a_full_disk_is_unready_until_a_session_is_deleted(small_disk, new_cluster):
+    cluster = new_cluster()
+    replica = cluster.new_replica("lone", store=f"sqlite:{small_disk}/db")
+    replica.start()
+    replica.wait_until_ready()
+    client = cluster.client(replica.address)
+    doomed, kept = client.session("doomed"), client.session("kept")
+    for session, wide in ((doomed, 64), (kept, 16)):
+        with session.writer() as writer:
+            for number in range(wide):
+                writer.observe(f"wide.{number}", noise(number))
+            for number in range(1000):
+                writer.observe(f"narrow.{number}", noise(number % 4)[:, :450])
+
+    fill(small_disk / "filler")
+    wait_until(lambda: replica.status("/readyz") == 503, "it to be unready")
+    doomed.delete()
+    assert shutil.disk_usage(small_disk).free > 32 << 20
+    wait_until(lambda: replica.status("/readyz") == 200, "it to be ready")
+    with kept.writer() as writer:
+        writer.observe("wide.0", noise(1))
+    check_stored(kept, "wide.0", [0, 1])
 
 
 @pytest.mark.parametrize("loss", ["crashes", "stops answering"])

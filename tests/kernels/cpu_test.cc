@@ -1,11 +1,14 @@
 #include <hwy/targets.h>
 #include <oneapi/tbb/global_control.h>
 
+#include <random>
+
 #include "kernels/blocking.h"
 #include "kernels/fitting/gptq.h"
 #include "kernels/host_stream.h"
 #include "kernels/self_check/operations.h"
 #include "kernels/self_check/serving.h"
+#include "kernels/statistics/levels.h"
 #include "kernels/wrappers.h"
 #include "tests/kernels/backend_suite.h"
 #include "tests/support/checks.h"
@@ -69,6 +72,31 @@ TEST_P(CpuFittingTest, AFactorisationStopsOnceItIsCancelled) {
   EXPECT_EQ(matrix.front(), 2);
   EXPECT_EQ(matrix.back(), 4);
   EXPECT_NE(failure, 0);
+}
+
+using CpuLevelsTest = BackendTest;
+INSTANTIATE_TEST_SUITE_P(Cpu, CpuLevelsTest, ::testing::ValuesIn(CpuSubjects()),
+                         ::testing::PrintToStringParamName());
+
+TEST_P(CpuLevelsTest, ValuesOneStepAboveTheirLevelsAreFoundAndNoOthers) {
+  const kernels::Levels levels{0x3C000000, 90'001, 1'200'007, 17};
+  std::mt19937 random(1);
+  for (const float sign : {1.0F, -1.0F}) {
+    for (const uint32_t least_code : {0, 2}) {
+      std::vector<uint8_t> codes;
+      std::vector<float> values;
+      std::vector<uint32_t> want;
+      for (uint32_t i = 0; i < 5003; ++i) {
+        const float level = levels[codes.emplace_back(least_code + random() % (256 - least_code))];
+        const bool is_above = random() % 2 == 0;
+        values.push_back(sign * (is_above ? std::nextafter(level, INFINITY) : level));
+        if (is_above) want.push_back(i);
+      }
+      std::vector<uint32_t> got(values.size());
+      got.resize(kernels::FindAboveLevels(values, sign, codes.data(), levels, got.data()));
+      EXPECT_EQ(got, want);
+    }
+  }
 }
 
 TEST(CancellableStreamTest, NothingRunsOnceTheCallIsCancelled) {

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
 
 import distributed_worker as worker
@@ -165,6 +166,28 @@ def test_two_ranks_share_a_run_block_by_block(client, tmp_path):
         floats, shared = logits(tiny(name)), logits(load(tmp_path / f"{name}-ranks"))
         assert distance(shared, floats) < 1.2 * distance(logits(load(tmp_path / "alone")), floats)
     assert files(tmp_path / "llama-resumed") == files(tmp_path / "llama-ranks")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_PROCID": "3", "SLURM_NTASKS": "4"},
+        {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_SIZE": "4", "SLURM_PROCID": "0"},
+    ],
+    ids=["srun", "mpirun"],
+)
+def test_a_writer_is_named_for_its_job_and_rank_and_shows_its_last_activity(address, variables):
+    session = quantd.connect(address).session()
+    program = (
+        "import quantd, sys; quantd.connect(sys.argv[1]).session(sys.argv[2]).writer().finish()"
+    )
+    environment = os.environ | variables | {"SLURM_JOB_ID": "77"}
+    started = time.time()
+    command = [sys.executable, "-c", program, address, session.name]
+    subprocess.run(command, env=environment, check=True)
+    (writer,) = session.writers()
+    assert writer["name"].startswith("77/3/")
+    assert started - 1 < datetime.fromisoformat(writer["active_time"]).timestamp() <= time.time()
 
 
 def test_ranks_that_are_restarted_need_no_operator_and_count_once(address):

@@ -64,7 +64,7 @@ struct Dequantized {
 };
 
 struct DequantizeOptions {
-  // Default: F32 for NNUE, else each tensor's original type.
+  // Default: the original type of a raw artifact's tensors; see docs/formats.md for the others.
   std::optional<DType> dtype = {};
   Progress progress = {};
   CallOptions call = {};

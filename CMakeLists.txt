@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(quantd VERSION 0.1.0 DESCRIPTION "Quantization as a service" LANGUAGES C CXX)
+project(quantd VERSION 0.2.0 DESCRIPTION "Quantization as a service" LANGUAGES C CXX)
 
 option(QUANTD_TESTS "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
 option(QUANTD_CUDA "Build the CUDA backend if nvcc is found" ON)

@@ -12,4 +12,4 @@ resources:
   - scaling.yaml
   - network-policy.yaml
 images:
-  - {name: quantd, newTag: 0.1.0}
+  - {name: quantd, newTag: 0.2.0}

@@ -5,4 +5,4 @@ kind: Kustomization
 resources:
   - job.yaml
 images:
-  - {name: quantd, newTag: 0.1.0}
+  - {name: quantd, newTag: 0.2.0}

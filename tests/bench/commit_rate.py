@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -173,22 +174,27 @@ def main():
     parser.add_argument("--store", help="the libpq URL of a database to use, and not start one")
     parser.add_argument("--against", type=Path, help="a built checkout of an earlier release")
     parser.add_argument("--against-ranks", type=int, help="for that, if not as many")
+    parser.add_argument("--rounds", type=int, default=3, help="of this build, which is short")
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
 
-    ours = measure(options)
     if options.json:
-        print(json.dumps(ours))
+        print(json.dumps(measure(options)))
         return
     print("| Build | Seconds | Ranks/s | First wave, s | Last wave, s | MB of log |")
     print("|---|---|---|---|---|---|")
-    show("This", options.ranks, **ours)
+    rates = []
+    for _ in range(options.rounds):
+        ours = measure_checkout(ROOT, options.ranks)
+        show("This", options.ranks, **ours)
+        rates.append(options.ranks / sum(ours["waves"]))
     if options.against:
         ranks = options.against_ranks or options.ranks
         theirs = measure_checkout(options.against.resolve(), ranks)
         show("The earlier", ranks, **theirs)
-        ratio = options.ranks / sum(ours["waves"]) / (ranks / sum(theirs["waves"]))
-        print(f"\n{ratio:.1f} times as many ranks a second, for a goal of {GOAL}")
+        ratios = [rate * sum(theirs["waves"]) / ranks for rate in rates]
+        spread = f"{statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
+        print(f"\n{spread} times as many ranks a second, for a goal of {GOAL}")
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ class Outbox::Delivery {
   absl::Status Run();
 
  private:
-  // For each part of a batch: its points, unless it goes whole.
   struct Found {
     std::string points;
     int64_t revision;
   };
+  // For each part of a batch: its points, unless it goes whole.
   using Points = std::vector<std::optional<Found>>;
   // The reader holds each page of bounds against the message as it comes, so none is kept.
   struct Search {

@@ -129,13 +129,13 @@ class Sqlite final : public Database, private Transaction {
     return absl::OkStatus();
   }
 
-  // That only adds zeros after its end, so it is safe while another process writes the journal.
+  // Its size and content stay, so this is safe while another process writes the journal.
   void ReserveJournalRoom() {
     const char* file = sqlite3_db_filename(db_, "main");
     if (file == nullptr || *file == '\0') return;  // It is in memory.
     const int journal = open(sqlite3_filename_journal(file), O_WRONLY | O_CLOEXEC);
     if (journal < 0) return;
-    has_journal_room_ = fallocate(journal, 0, 0, kJournalBytes) == 0;
+    has_journal_room_ = fallocate(journal, FALLOC_FL_KEEP_SIZE, 0, kJournalBytes) == 0;
     close(journal);
   }
 

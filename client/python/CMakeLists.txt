@@ -3,9 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/bridge.cc native/module.cc
-                    native/callbacks.cc native/current_gpu.cc native/ranges.cc
-                    native/run_options.cc native/schemes.cc)
+quantd_sources(native_sources native)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${native_sources})
 quantd_settings(_native)
 target_link_libraries(_native PRIVATE quantd_client quantd_server quantd_gpu
                                       nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

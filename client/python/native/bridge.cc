@@ -1,7 +1,5 @@
 #include "client/python/native/bridge.h"
 
-#include <nanobind/stl/string.h>
-
 #include <future>
 
 #include "client/io/json.h"

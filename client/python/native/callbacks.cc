@@ -1,10 +1,5 @@
 #include "client/python/native/callbacks.h"
 
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <bit>
 

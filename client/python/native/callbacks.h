@@ -1,7 +1,5 @@
 #pragma once
 
-#include <nanobind/stl/optional.h>
-
 #include <list>
 #include <mutex>
 #include <variant>

@@ -1,10 +1,5 @@
 #include "client/python/native/ranges.h"
 
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
 #include <cmath>
 
 #include "client/python/native/bridge.h"

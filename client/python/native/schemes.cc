@@ -1,8 +1,5 @@
 #include "client/python/native/schemes.h"
 
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include "client/io/json.h"
 #include "proto/scheme.h"
 

@@ -3,16 +3,7 @@
 #include <oneapi/tbb/parallel_for.h>
 #include <oneapi/tbb/task_arena.h>
 
-// ThreadSanitizer cannot see into libtbb. In its builds this file is left
-// uninstrumented, and tells it of the fork and the join.
-#ifdef QUANTD_TSAN
-#include <sanitizer/tsan_interface.h>
-#define QUANTD_RELEASE(tag) __tsan_release(tag)
-#define QUANTD_ACQUIRE(tag) __tsan_acquire(tag)
-#else
-#define QUANTD_RELEASE(tag) static_cast<void>(tag)
-#define QUANTD_ACQUIRE(tag) static_cast<void>(tag)
-#endif
+#include "kernels/base/sanitizers.h"
 
 namespace quantd::kernels::cpu {
 
@@ -29,17 +20,17 @@ int ThreadPool::threads() const { return arena_->max_concurrency(); }
 
 void ThreadPool::For(int64_t count, absl::FunctionRef<void(int64_t)> task) {
   if (count == 1) return task(0);
-  char fork = 0;
-  char join = 0;
-  QUANTD_RELEASE(&fork);
+  // ThreadSanitizer cannot see into libtbb, so its builds leave this file uninstrumented.
+  QUANTD_WITH_TSAN(char fork = 0; char join = 0);
+  QUANTD_WITH_TSAN(__tsan_release(&fork));
   arena_->execute([&] {
     tbb::parallel_for(int64_t{0}, count, [&](int64_t index) {
-      QUANTD_ACQUIRE(&fork);
+      QUANTD_WITH_TSAN(__tsan_acquire(&fork));
       task(index);
-      QUANTD_RELEASE(&join);
+      QUANTD_WITH_TSAN(__tsan_release(&join));
     });
   });
-  QUANTD_ACQUIRE(&join);
+  QUANTD_WITH_TSAN(__tsan_acquire(&join));
 }
 
 }  // namespace quantd::kernels::cpu

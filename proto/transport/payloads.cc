@@ -3,14 +3,10 @@
 #include <algorithm>
 #include <optional>
 
-#include "absl/base/config.h"
 #include "google/protobuf/io/coded_stream.h"
+#include "kernels/base/sanitizers.h"
 #include "quantd/v1/observe.pb.h"
 #include "quantd/v1/quantize.pb.h"
-
-#ifdef ABSL_HAVE_THREAD_SANITIZER
-#include <sanitizer/tsan_interface.h>
-#endif
 
 namespace quantd::wire {
 namespace {
@@ -31,9 +27,7 @@ static_assert(kHaveChunkField<v1::QuantizeResponse, v1::DequantizeRequest, v1::D
                               v1::ClipWeightsRequest, v1::ClipWeightsResponse>);
 
 void AnnotateDeparture([[maybe_unused]] const void* slice_start) {
-#ifdef ABSL_HAVE_THREAD_SANITIZER
-  if (slice_start != nullptr) __tsan_release(const_cast<void*>(slice_start));
-#endif
+  QUANTD_WITH_TSAN(if (slice_start != nullptr) __tsan_release(const_cast<void*>(slice_start)));
 }
 
 // A field's tag, and its value or length.
@@ -106,11 +100,11 @@ grpc::ByteBuffer ChunkMessage(int tensor, grpc::Slice data) {
 }
 
 void AnnotateArrival([[maybe_unused]] const grpc::ByteBuffer& bytes) {
-#ifdef ABSL_HAVE_THREAD_SANITIZER
-  std::vector<grpc::Slice> slices;
-  if (!bytes.Dump(&slices).ok()) return;
-  for (const grpc::Slice& slice : slices) __tsan_acquire(const_cast<uint8_t*>(slice.begin()));
-#endif
+  QUANTD_WITH_TSAN({
+    std::vector<grpc::Slice> slices;
+    if (!bytes.Dump(&slices).ok()) return;
+    for (const grpc::Slice& slice : slices) __tsan_acquire(const_cast<uint8_t*>(slice.begin()));
+  });
 }
 
 bool ParseAroundPayload(const grpc::ByteBuffer& bytes, Message& message,

@@ -5,20 +5,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "absl/base/config.h"
-
-#ifdef ABSL_HAVE_ADDRESS_SANITIZER
-#include <sanitizer/asan_interface.h>
-#define QUANTD_WITH_ASAN(...) __VA_ARGS__
-#else
-#define QUANTD_WITH_ASAN(...)
-#endif
-#ifdef ABSL_HAVE_THREAD_SANITIZER
-#include <sanitizer/tsan_interface.h>
-#define QUANTD_WITH_TSAN(...) __VA_ARGS__
-#else
-#define QUANTD_WITH_TSAN(...)
-#endif
+#include "kernels/base/sanitizers.h"
 
 namespace quantd::server {
 namespace {

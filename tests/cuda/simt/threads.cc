@@ -2,8 +2,6 @@
 // sanitizer only of the order that CUDA promises: launches and barriers.
 #include "tests/cuda/simt/threads.h"
 
-#include <sanitizer/asan_interface.h>
-#include <sanitizer/tsan_interface.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -16,16 +14,7 @@
 #include <string>
 #include <utility>
 
-#ifdef QUANTD_TSAN
-#define WITH_TSAN(...) __VA_ARGS__
-#else
-#define WITH_TSAN(...)
-#endif
-#ifdef __SANITIZE_ADDRESS__
-#define WITH_ASAN(...) __VA_ARGS__
-#else
-#define WITH_ASAN(...)
-#endif
+#include "kernels/base/sanitizers.h"
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 // The one name that `extern __shared__` may have.
@@ -65,12 +54,12 @@ unsigned barriers_passed = 0;
 
 void SwitchTo(Fiber& next) {
   left = std::exchange(running, &next);
-  WITH_ASAN(void* fake_stack = nullptr;)
-  WITH_ASAN(__sanitizer_start_switch_fiber(&fake_stack, next.stack, next.stack_bytes);)
-  WITH_TSAN(__tsan_switch_to_fiber(next.sanitizer, __tsan_switch_to_fiber_no_sync);)
+  QUANTD_WITH_ASAN(void* fake_stack = nullptr);
+  QUANTD_WITH_ASAN(__sanitizer_start_switch_fiber(&fake_stack, next.stack, next.stack_bytes));
+  QUANTD_WITH_TSAN(__tsan_switch_to_fiber(next.sanitizer, __tsan_switch_to_fiber_no_sync));
   const context::fcontext_t from = context::jump_fcontext(next.context, nullptr).fctx;
   left->context = from;
-  WITH_ASAN(__sanitizer_finish_switch_fiber(fake_stack, &left->stack, &left->stack_bytes);)
+  QUANTD_WITH_ASAN(__sanitizer_finish_switch_fiber(fake_stack, &left->stack, &left->stack_bytes));
 }
 
 void Wait(State state, int line) {
@@ -82,11 +71,12 @@ void Wait(State state, int line) {
 // Never returns: fibers are used again.
 void FiberMain(context::transfer_t from) {
   scheduler.context = from.fctx;
-  WITH_ASAN(__sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);)
+  QUANTD_WITH_ASAN(
+      __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes));
   for (;;) {
-    WITH_TSAN(__tsan_acquire(&block_start);)
+    QUANTD_WITH_TSAN(__tsan_acquire(&block_start));
     (*kernel_thread)();
-    WITH_TSAN(__tsan_release(&block_end);)
+    QUANTD_WITH_TSAN(__tsan_release(&block_end));
     Wait(State::kDone, 0);
   }
 }
@@ -100,7 +90,7 @@ void Create(Fiber& fiber) {
   fiber.stack = stack;
   fiber.stack_bytes = kStackBytes;
   fiber.context = context::make_fcontext(stack + kStackBytes, kStackBytes, FiberMain);
-  WITH_TSAN(fiber.sanitizer = __tsan_create_fiber(0);)
+  QUANTD_WITH_TSAN(fiber.sanitizer = __tsan_create_fiber(0));
 }
 
 // Runs a warp as far as it can go alone, so that warps drift apart as much as possible.
@@ -123,7 +113,7 @@ void RunWarp(std::span<Fiber> warp) {
 }
 
 void RunBlock(std::span<Fiber> block) {
-  WITH_TSAN(__tsan_release(&block_start);)
+  QUANTD_WITH_TSAN(__tsan_release(&block_start));
   do {
     for (const unsigned warp : Order(block.size() / kLanes))
       RunWarp(block.subspan(warp * kLanes, kLanes));
@@ -133,7 +123,7 @@ void RunBlock(std::span<Fiber> block) {
     }
     ++barriers_passed;
   } while (block[0].state != State::kDone);
-  WITH_TSAN(__tsan_acquire(&block_end);)
+  QUANTD_WITH_TSAN(__tsan_acquire(&block_end));
 }
 
 }  // namespace
@@ -161,7 +151,7 @@ void RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& thre
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   kernel_thread = &thread;
-  WITH_TSAN(scheduler.sanitizer = __tsan_get_current_fiber();)
+  QUANTD_WITH_TSAN(scheduler.sanitizer = __tsan_get_current_fiber());
   const std::span block(fibers, blockDim.x);
   for (Fiber& fiber : block) {
     if (fiber.stack == nullptr) Create(fiber);
@@ -178,9 +168,9 @@ void RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& thre
 }
 
 void Barrier(int line) {
-  WITH_TSAN(char* edge = &barrier_edges[barriers_passed % 2]; __tsan_release(edge);)
+  QUANTD_WITH_TSAN(char* edge = &barrier_edges[barriers_passed % 2]; __tsan_release(edge));
   Wait(State::kAtBarrier, line);
-  WITH_TSAN(__tsan_acquire(edge);)
+  QUANTD_WITH_TSAN(__tsan_acquire(edge));
 }
 
 uint64_t Exchange(unsigned mask, uint64_t value, unsigned distance, int line) {

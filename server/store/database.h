@@ -79,8 +79,9 @@ class Database {
   virtual std::string Warning() const { return ""; }
 
   // Commits the `statements`. Not OK unless others could commit now, but a long queue is no fault.
+  // A database that cannot tell its free space adds `large_write`, once it has met a full disk.
   // For one thread at a time.
-  virtual absl::Status Check(absl::Span<const char* const> statements) = 0;
+  virtual absl::Status Check(absl::Span<const char* const> statements, const char* large_write) = 0;
 
   // Gives the space of deleted rows back to the disk, if the database does not by itself.
   virtual absl::Status Shrink() { return absl::OkStatus(); }

@@ -184,8 +184,14 @@ absl::Status Store::Check() {
   const std::string insert =
       absl::StrCat("INSERT INTO quantd_schema SELECT CASE WHEN MAX(version) = ", kMigrations.size(),
                    " THEN 0 END FROM quantd_schema");
-  absl::Status status =
-      database_->Check({insert.c_str(), "DELETE FROM quantd_schema WHERE version = 0"});
+  // On PostgreSQL's full disk small writes still find room in the tables' pages. This one takes
+  // 1 MiB, and from where statistics would.
+  constexpr const char* kLargeWrite =
+      "INSERT INTO pieces SELECT id, -1, pg_backend_pid(), 0, "
+      "convert_to(repeat('x', 1048576), 'UTF8') FROM entries ORDER BY id LIMIT 1; "
+      "DELETE FROM pieces WHERE entry = (SELECT MIN(id) FROM entries) AND kind = -1";
+  absl::Status status = database_->Check(
+      {insert.c_str(), "DELETE FROM quantd_schema WHERE version = 0"}, kLargeWrite);
   if (absl::IsInternal(status)) {
     RETURN_IF_ERROR(database_->Transact(
         Access::kRead, [](Transaction& sql) { return KnownVersion(sql).status(); }));

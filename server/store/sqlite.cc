@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <map>
 
 #include "absl/cleanup/cleanup.h"
@@ -79,7 +80,8 @@ class Sqlite final : public Database, private Transaction {
         Quote(path_));
   }
 
-  absl::Status Check(absl::Span<const char* const> statements) override {
+  absl::Status Check(absl::Span<const char* const> statements,
+                     const char* /*large_write*/) override {
     Caller checker = Caller::Current();
     checker.deadline = absl::Now() + kCheckTimeout;
     const Caller::Scope scope(checker);
@@ -125,7 +127,7 @@ class Sqlite final : public Database, private Transaction {
     RETURN_IF_ERROR(Execute(access == Access::kWrite ? "BEGIN IMMEDIATE" : "BEGIN"));
     RETURN_IF_ERROR(body(*this));
     RETURN_IF_ERROR(Execute("COMMIT"));
-    if (access == Access::kWrite && !has_journal_room_) ReserveJournalRoom();
+    if (access == Access::kWrite && wants_journal_room_) ReserveJournalRoom();
     return absl::OkStatus();
   }
 
@@ -135,7 +137,9 @@ class Sqlite final : public Database, private Transaction {
     if (file == nullptr || *file == '\0') return;  // It is in memory.
     const int journal = open(sqlite3_filename_journal(file), O_WRONLY | O_CLOEXEC);
     if (journal < 0) return;
-    has_journal_room_ = fallocate(journal, FALLOC_FL_KEEP_SIZE, 0, kJournalBytes) == 0;
+    // A full disk may have room later, but a file system that cannot reserve any never will.
+    wants_journal_room_ =
+        fallocate(journal, FALLOC_FL_KEEP_SIZE, 0, kJournalBytes) != 0 && errno != EOPNOTSUPP;
     close(journal);
   }
 
@@ -279,7 +283,7 @@ class Sqlite final : public Database, private Transaction {
 
   Budget turns_{{.capacity = 1}};  // Guards the rest.
   absl::Time locked_since_;
-  bool has_journal_room_ = false;
+  bool wants_journal_room_ = true;
   bool has_met_damage_ = false;
   sqlite3* db_ = nullptr;
   std::map<std::string, sqlite3_stmt*> statements_;

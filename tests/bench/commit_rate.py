@@ -177,6 +177,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="of this build, which is short")
     parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}; give at least 1")
 
     if options.json:
         print(json.dumps(measure(options)))

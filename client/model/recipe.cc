@@ -117,6 +117,7 @@ Preset BestOf(Preset preset) {
   rule.mutable_method()->mutable_per_block()->set_scale_fit(v1::PerBlock::SCALE_FIT_SEARCH);
   rule.mutable_rounding()->mutable_gptq()->set_across_rows(true);
   rule.set_guard(true);
+  rule.set_shift_inputs(rule.activations().format() == v1::NUMBER_FORMAT_FP4_E2M1);
   // FP4's scales are too coarse for that, and a codec's are inside its blocks.
   const v1::PerBlock& method = rule.method().per_block();
   rule.set_train_scales(method.format() != v1::NUMBER_FORMAT_FP4_E2M1 && method.codec().empty());

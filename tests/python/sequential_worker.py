@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 from models import batches
+from test_trained_scales import recipe
 
 import quantd
 
 DATA = batches(9)
 # With no folds, a step of experts has units that the ranks can divide.
-RUNS = {"llama": "w4a16-best", "moe": "fp8"}
+RUNS = {"llama": "w4a16-best", "moe": "fp8", "opt": recipe("w8a8", shift_inputs=True)}
 
 
 def main(folder):

@@ -215,6 +215,12 @@ def test_a_model_that_pools_its_tokens_is_corrected_only_on_many_sequences(
     assert len(notes) == (not is_corrected)
 
 
+def test_a_dry_run_tells_that_the_correction_is_left_out(client):
+    with pytest.warns(UserWarning, match="128 sequences for it, and there are 8"):
+        report = client.quantize_sequentially(classifier(), sequences(8), best(), dry_run=True)
+    assert any("the correction was left out" in each for each in report.data["warnings"])
+
+
 def test_a_model_that_reads_its_routers_logits_has_gradients(client):
     model = tiny("moe", output_router_logits=True)
     assert crossed(client.quantize_sequentially(model, DATA, best(guard=False)))

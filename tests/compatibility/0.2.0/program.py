@@ -104,7 +104,7 @@ def recipes(client):
     assert_array_equal(run(int3, **gptq, skip_fitting=True)[0]["a.weight"].numpy(), codes)
 
     fp4 = {"format": "fp4_e2m1", "group_size": 16, "scale_type": "fp8_e4m3"}
-    tensors, _ = run(fp4, activations=fp4 | {"scales": "group"})
+    tensors, _ = run(fp4, activations=fp4 | {"scales": "group"}, shift_inputs=True)
     assert_allclose(tensors["a.activation_global_scale"].numpy(), 448 * 6 / abs(x).max(), 1e-5)
     tensors, _ = run({"codec": "q8_0"})
     expected = gguf.quantize(w, gguf.GGMLQuantizationType.Q8_0)

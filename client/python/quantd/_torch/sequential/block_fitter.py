@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from quantd._report import Artifact
+from quantd._tensors import as_tensor
 from quantd._torch.checkpoint.export import tensors_of
 from quantd._torch.model.devices import copies_of
 from quantd._torch.sequential import guard
@@ -20,8 +21,9 @@ from quantd._torch.sequential.guard import Judge, Stages
 from quantd._torch.sequential.plan import Plan
 from quantd._torch.sequential.ranks import Ranks
 from quantd._torch.sequential.recording import Recording
+from quantd._torch.sequential.shifting import input_sums, shifted
 from quantd._torch.sequential.source import Source
-from quantd._torch.sequential.steps import consumers_of, steps_of
+from quantd._torch.sequential.steps import consumers_of, layers_of, steps_of
 from quantd._torch.sequential.token_weights import TokenWeights
 from quantd._torch.sequential.twin import Twin
 from quantd._torch.units.unit_names import Unit
@@ -50,7 +52,8 @@ class BlockFitter:
         copies = means.ranks.all_succeed(lambda: copies_of(module, source.device, source.values))
         names = set(survey.layers[block])
         self._floats = source.layout.part(module, names, copies)
-        self._tensors = tensors_of(means.fitter.options, self._floats)
+        self._shifts = [each for each in survey.shifts if each.consumers[0] in names]
+        self._shifted_layers: set[str] = set()  # Those whose biases have changed.
         self._dense = names.intersection(survey.dense)
         self._units = means.plan.units[block + 1]
         self._steps = steps_of(self._floats, survey, self._units)
@@ -62,6 +65,7 @@ class BlockFitter:
             yield self._guarded()
             return
         output_grams, _ = self._output_grams()
+        self._shift(lambda: True)
         with closing(self._twin(Stages())) as twin:
             is_run_again = self._feeds_next or self._means.scales_kv_cache
             yield from self._through(twin, self._steps, Stages(), output_grams, is_run_again)
@@ -79,24 +83,49 @@ class BlockFitter:
         def loss_of(twin: Twin) -> float:
             return sum(ranks.each(partial(judge.loss, twin.quantized)))
 
-        attempts, to_beat = [guard.NEAREST], 0.0
-        if can_judge:
-            attempts[:0] = guard.ATTEMPTS
+        def nearest_loss() -> float:
             with closing(self._twin(guard.NEAREST, is_baseline=True)) as twin:
                 self._all_of(twin, [self._units], guard.NEAREST, {})
-                to_beat = loss_of(twin)
+                return loss_of(twin)
+
+        def is_best_yet() -> bool:
+            losses.append(nearest_loss())
+            return losses[-1] < min(losses[:-1])
+
+        losses = [nearest_loss()] if can_judge else []
+        unshifted = self._shift(is_best_yet if can_judge else lambda: False)
+        attempts = [*guard.ATTEMPTS, guard.NEAREST] if can_judge else [guard.NEAREST]
         for stages in attempts:
             with closing(self._twin(stages)) as twin:
                 fitted = self._all_of(twin, self._steps, stages, output_grams)
-                if stages is guard.NEAREST or loss_of(twin) <= to_beat:
+                if stages is guard.NEAREST or loss_of(twin) <= min(losses):
                     fitted.add(self._finish(twin))
                     break
+        fitted.drop(unshifted, "the shift of its input")
         if stages.dropped:
             fitted.drop(None, stages.dropped)
             fitted.refitted.append(self._means.plan.survey.blocks[self._block])
         else:
             fitted.drop(unhelpful, "passing errors across rows")
         return fitted
+
+    def _shift(self, helps: Callable[[], bool]) -> list[str]:
+        """Makes each shift in turn, and keeps it if it then `helps`. Returns the others' layers."""
+        if not self._shifts:
+            return []
+        ranks, recording = self._means.ranks, self._means.recording
+        data = recording.batches(self._block), recording.masks, self._token_weights
+        by_rank = ranks.each(partial(input_sums, self._floats, self._shifts, *data))
+        unshifted = []
+        for shift, *sums in zip(self._shifts, *by_rank, strict=True):
+            before = self._floats
+            self._floats, layers = shifted(before, shift, torch.stack(sums).sum(0))
+            if helps():
+                self._shifted_layers |= layers
+            else:
+                self._floats = before
+                unshifted += shift.consumers
+        return unshifted
 
     def _gradient_of(self, batch: int) -> torch.Tensor | None:
         gradients = self._means.gradients
@@ -130,11 +159,10 @@ class BlockFitter:
         emulates_last: bool,
     ) -> Iterator[Fitted]:
         ranks, fitter = self._means.ranks, self._means.fitter
+        tensors = tensors_of(fitter.options, self._floats)
         for step in steps:
             observe = partial(twin.observe, self._quantized_of(step))
-            fitted = fitter.fit(
-                step, self._tensors, *ranks.all_succeed(observe), output_grams, stages
-            )
+            fitted = fitter.fit(step, tensors, *ranks.all_succeed(observe), output_grams, stages)
             yield fitted
             if step is not steps[-1] or emulates_last:
                 ranks.all_succeed(partial(self._emulate, twin, fitted.artifact))
@@ -144,9 +172,13 @@ class BlockFitter:
         twin.apply(artifact, self._means.fitter.dequantized(artifact))
 
     def _finish(self, twin: Twin) -> Fitted:
-        """Returns any scales of the key-value cache."""
+        """Returns any scales of the key-value cache, and shifted layers that are in no unit."""
         means = self._means
         last = Fitted(twin.kv_scales(means.ranks)) if means.scales_kv_cache else Fitted()
+        apart = self._shifted_layers - layers_of(self._units)
+        for name, slot in self._floats.slots.items():
+            if slot.layer in apart:
+                last.artifact.tensors[name] = as_tensor(slot.whole.detach().cpu().clone(), name)
         outputs = twin.outputs(with_floats=means.plan.follows_floats(means.fitter.corrects))
         means.ranks.all_succeed(partial(means.recording.advance, self._block, outputs))
         return last

@@ -39,7 +39,7 @@ class Plan:
 
     @classmethod
     def of_json(cls, fields: Mapping[str, Any]) -> Plan:
-        return cls(**{**fields, "survey": Survey(**fields["survey"])})
+        return cls(**{**fields, "survey": Survey.of_json(fields["survey"])})
 
     @property
     def is_guarded(self) -> bool:
@@ -87,6 +87,10 @@ class Plan:
         return replace(_dry(options), recipe=self.recipe, units=units, target_bits=None)
 
 
+def _shifts_inputs(recipe: Mapping[str, Any]) -> bool:
+    return any(rule.get("shift_inputs") for rule in recipe["rules"])
+
+
 def _dry(options: Options) -> Options:
     return replace(
         options, dry_run=True, assume_ranges=True, verify=False, min_sqnr=None, progress=False
@@ -110,7 +114,14 @@ def make_plan(
     folds = any(
         rule.get("transforms") or "smoothquant" in rule["method"] for rule in recipe["rules"]
     )
-    found = survey(source, batches[0], matched, units=options.units is None, producers=folds)
+    found = survey(
+        source,
+        batches[0],
+        matched,
+        units=options.units is None,
+        producers=folds,
+        shifts=_shifts_inputs(recipe),
+    )
     places = [set(layers) for layers in found.layers]
     outside = {slot.layer for slot in layout.slots.values()}.difference(*places)
     if (count := len(outside & matched)) > max(2, len(matched) / 2):

@@ -27,6 +27,10 @@ def finished(data: Mapping[str, Any], min_sqnr: float | None) -> Report:
     return Report(json.loads(_native.finished_report(json.dumps(data), min_sqnr)))
 
 
+def dry_report_of(plan: Plan, wants_correction: bool) -> Report:
+    return Report(_warned(plan, _omissions(plan, wants_correction)))
+
+
 def report_of(plan: Plan, progress: Progress, wants_correction: bool) -> Report:
     notes = []
     if progress.unseen:
@@ -46,20 +50,31 @@ def report_of(plan: Plan, progress: Progress, wants_correction: bool) -> Report:
         )
     if progress.no_gradients:
         notes.append(f"errors were not passed across rows, as {progress.no_gradients}")
-    if wants_correction and plan.uncorrected:
-        notes.append(f"the correction was left out, as {plan.uncorrected}")
-    if plan.untrained:
-        notes.append(f"scales were not trained, as {plan.untrained}")
+    notes += _omissions(plan, wants_correction)
     if progress.refitted:
         notes.append(
             f"held-out data did not show {listed(progress.refitted)} to gain from every stage, so "
             "some were dropped there; calibrate on more data, in at least two sequences"
         )
+    data = {name: value for name, value in _warned(plan, notes).items() if name != "forecast"}
+    return finished(data | {"layers": progress.reports, "dry_run": False}, None)
+
+
+def _omissions(plan: Plan, wants_correction: bool) -> list[str]:
+    """The stages that the plan already leaves out."""
+    notes = []
+    if wants_correction and plan.uncorrected:
+        notes.append(f"the correction was left out, as {plan.uncorrected}")
+    if plan.untrained:
+        notes.append(f"scales were not trained, as {plan.untrained}")
+    return notes
+
+
+def _warned(plan: Plan, notes: list[str]) -> dict[str, Any]:
+    """Warns of the notes, and returns the plan's report with them."""
     for note in notes:
         warn(note)
-    data = {name: value for name, value in plan.report.items() if name != "forecast"}
-    data |= {"layers": progress.reports, "dry_run": False, "warnings": data["warnings"] + notes}
-    return finished(data, None)
+    return plan.report | {"warnings": plan.report["warnings"] + notes}
 
 
 def with_floats(quantized: Artifact, tensors: Mapping[str, LazyTensor]) -> Artifact:

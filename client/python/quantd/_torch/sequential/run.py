@@ -141,7 +141,7 @@ class _Run:
             plan = self._progress.plan
             assert plan is not None
             if options.dry_run:
-                return Report(plan.report)
+                return results.dry_report_of(plan, self._settings.correction > 0)
             if options.output is None or (self._source.is_in_memory and not self._progress.stages):
                 self._kept = Fitted()
             folder = scratch or Path(stack.enter_context(tempfile.TemporaryDirectory("-quantd")))

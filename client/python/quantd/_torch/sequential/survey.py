@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from quantd._torch.model.padding import Masks
 from quantd._torch.observe.hooks import first_argument
 from quantd._torch.sequential.blocks import Call, Recorder, listed_modules
 from quantd._torch.sequential.source import Source
+from quantd._torch.units.shifts import Shift, find_shifts, has_biases
 from quantd._torch.units.trace import tensors_in
 from quantd._torch.units.unit_names import Unit
 from quantd._torch.units.units import find_units, reraise_unless_model_error, shortened
@@ -39,6 +41,11 @@ class Survey:
     state_width: int
     units: list[Unit]
     pools_tokens: bool = False  # Whether it gives one row for a whole sequence, like a classifier.
+    shifts: list[Shift] = field(default_factory=list)  # Of all blocks, in the order that they run.
+
+    @classmethod
+    def of_json(cls, fields: Mapping[str, Any]) -> Survey:
+        return cls(**{**fields, "shifts": [Shift(**each) for each in fields.get("shifts", ())]})
 
     def modules(self, root: torch.nn.Module) -> list[torch.nn.Module]:
         named = dict(root.named_modules())
@@ -137,9 +144,14 @@ class _Probe:
 
 
 def survey(
-    source: Source, first: Arguments, matched: Collection[str], units: bool, producers: bool
+    source: Source,
+    first: Arguments,
+    matched: Collection[str],
+    units: bool,
+    producers: bool,
+    shifts: bool,
 ) -> Survey:
-    """`matched` are the layers to quantize. The last two say what to find."""
+    """`matched` are the layers to quantize. The last three say what to find."""
     layout, masks = source.layout, Masks(source.layout.root)
     with source.running():
         try:
@@ -164,32 +176,44 @@ def survey(
         later = [module for module in modules if places[module] > last_needed]
         skipped = _skippable(layout, masks, probe, later)
 
-    found: list[Unit] = []
-    if units and outside and source.is_in_memory:
-        found = find_units(layout, *first, producers=producers)
-    elif units:
-        holders = _holders(layout.root)
-        for module, names in zip(modules, layers, strict=True):
-            if not names.isdisjoint(matched):
-                # What a fold does to a tensor that is used elsewhere would not show in the block.
-                is_tied = any(holders[key] > count for key, count in _holders(module).items())
-                is_alone = not is_tied and module not in probe.shared
-                call = probe.calls[module].given(probe.hidden[module])
-                found += _units_of(source, module, names, call, producers and is_alone)
+    order = {s.layer: places[s.module] for s in layout.slots.values() if s.module in places}
+    dense = [n for n, x in layout.layers.items() if probe.rows.get(x.weight.module) == [True]]
+    by_block = units and not (outside and source.is_in_memory)
+    found = find_units(layout, *first, producers=producers) if units and not by_block else []
+    found_shifts: list[Shift] = []
+    holders = _holders(layout.root)
+    for module, names in zip(modules, layers, strict=True):
+        # What a fold does to a tensor that is used elsewhere would not show in the block.
+        is_tied = any(holders[key] > count for key, count in _holders(module).items())
+        is_alone = not is_tied and module not in probe.shared
+        may_shift = shifts and is_alone and has_biases(layout, names)
+        if names.isdisjoint(matched) or not (by_block or may_shift):
+            continue
+        part = layout.part(module, names, copies_of(module, source.device, source.values))
+        call = probe.calls[module].given(probe.hidden[module]).to(source.device)
+        find = partial(find_units, part, call.args, call.kwargs, is_part=True)
+        if by_block:
+            found += find(producers=producers and is_alone)
+        if may_shift:
+            linear = _linear_units(find(producers=True), dense, matched, order)
+            own_order = {name: order[name] for name in names & order.keys()}
+            found_shifts += find_shifts(part, (call.args, call.kwargs), linear, own_order)
+        del part, find  # Before the next block is copied.
 
     name_of = {module: name for name, module in layout.root.named_modules()}
     state = max((probe.hidden[module] for module in modules), key=torch.numel, default=None)
     return Survey(
         blocks=[name_of[module] for module in modules],
         layers=[sorted(each) for each in layers],
-        order={s.layer: places[s.module] for s in layout.slots.values() if s.module in places},
-        dense=[n for n, x in layout.layers.items() if probe.rows.get(x.weight.module) == [True]],
+        order=order,
+        dense=dense,
         skipped=skipped,
         stops=bool(later),
         state_bytes=0 if state is None else state.nbytes / max(1, elements_of(probe.batch)),
         state_width=1 if state is None or not state.ndim else state.shape[-1],
         units=found,
         pools_tokens=probe.pools_tokens,
+        shifts=found_shifts,
     )
 
 
@@ -208,12 +232,20 @@ def _holders(module: torch.nn.Module) -> Counter[int]:
     return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
 
 
-def _units_of(
-    source: Source, module: torch.nn.Module, layers: set[str], call: Call, producers: bool
+def _linear_units(
+    units: Sequence[Unit],
+    dense: Collection[str],
+    matched: Collection[str],
+    order: Mapping[str, int],
 ) -> list[Unit]:
-    part = source.layout.part(module, layers, copies_of(module, source.device, source.values))
-    call = call.to(source.device)
-    return find_units(part, call.args, call.kwargs, producers=producers, is_part=True)
+    """Those with only dense layers, of which one is to be quantized, in the order that they run."""
+    layers = ([each["layer"] for each in unit["consumers"]] for unit in units)
+    chosen = {
+        min(order[name] for name in names): unit
+        for unit, names in zip(units, layers, strict=True)
+        if all(name in dense for name in names) and any(name in matched for name in names)
+    }
+    return [chosen[place] for place in sorted(chosen)]
 
 
 def _skippable(

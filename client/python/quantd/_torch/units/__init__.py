@@ -4,5 +4,6 @@ A unit is a set of layers that read one input (its consumers), and the layer tha
 (its producer), if smoothing factors can be folded into that.
 
 `units` is the entry point. It runs a `shadow` of the model under a `trace`, tests the `folds` that
-the trace suggests, and has `unit_names` put the result in the checkpoint's names.
+the trace suggests, and has `unit_names` put the result in the checkpoint's names. `shifts` finds
+which of the units' inputs can be shifted as well.
 """

@@ -78,6 +78,55 @@ def test_keys_need_a_bias_only_if_they_are_rotated(client):
     assert "input_layernorm" not in shifted_biases(client, rotated)[0]
 
 
+class Normed(torch.nn.Module):
+    """A norm and two layers that read it, with `between` after the norm."""
+
+    def __init__(self, between):
+        super().__init__()
+        torch.manual_seed(0)
+        self.norm, self.between = torch.nn.LayerNorm(64), between
+        self.a, self.b = torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)
+
+    def forward(self, x):
+        x = self.between(self.norm(x))
+        return self.a(x) * self.b(x)
+
+
+def shifted_in(client, block, dtype=torch.float32):
+    model = torch.nn.Sequential(torch.nn.Sequential(torch.nn.Identity(), block)).to(dtype)
+    data = torch.randn(4, 2, 8, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    report = client.quantize_sequentially(
+        model, data, recipe("w8a8", shift_inputs=True, transforms=[])
+    )
+    return not torch.equal(report.artifact.tensors["0.1.norm.bias"].torch(), block.norm.bias)
+
+
+@pytest.mark.parametrize(
+    ("between", "is_shifted"),
+    [
+        (lambda x: x.flatten(0, 1), True),
+        (lambda x: torch.nn.functional.pad(x, (0, 0, 0, -x.shape[1] % 4)), False),
+        (lambda x: x * (x[..., :1] < 100), False),
+        (lambda x: x.masked_fill_(x[..., :1] > 100, 0), False),
+    ],
+    ids=["view", "padding", "mask", "mask in place"],
+)
+def test_nothing_is_shifted_past_zeros_that_other_batches_may_have(client, between, is_shifted):
+    assert shifted_in(client, Normed(between)) == is_shifted
+
+
+def test_a_block_that_cannot_run_in_f32_is_not_shifted(client):
+    assert shifted_in(client, Normed(lambda x: x), torch.bfloat16)
+    with pytest.warns(UserWarning, match="an f32 copy of the model does not run"):
+        assert not shifted_in(client, Normed(lambda x: x.bfloat16()), torch.bfloat16)
+
+
+def test_a_bias_that_layers_share_stays(client):
+    block = Normed(lambda x: x)
+    block.b.bias = block.a.bias
+    assert not shifted_in(client, block)
+
+
 def test_a_bias_that_blocks_share_stays(client):
     model = tiny("opt")
     first, second = model.model.decoder.layers

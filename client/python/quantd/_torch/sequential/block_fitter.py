@@ -119,7 +119,8 @@ class BlockFitter:
         unshifted = []
         for shift, *sums in zip(self._shifts, *by_rank, strict=True):
             before = self._floats
-            self._floats, layers = shifted(before, shift, torch.stack(sums).sum(0))
+            total = torch.stack(sums).sum(0)
+            self._floats, layers = ranks.all_succeed(partial(shifted, before, shift, total))
             if helps():
                 self._shifted_layers |= layers
             else:

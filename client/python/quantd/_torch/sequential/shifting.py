@@ -33,7 +33,7 @@ def input_sums(
     """For each shift, the weighted sum of its input's rows, and last that of the weights."""
     layers = [block.layers[shift.consumers[0]] for shift in shifts]
     widths = (layer.weight.whole.shape[layer.input_axis] for layer in layers)
-    sums = [torch.zeros(width + 1, dtype=torch.float64) for width in widths]
+    sums = [torch.zeros(width + 1, dtype=torch.float64, device="cpu") for width in widths]
 
     def add(place: int, batch: Batch, module: Any, args: Any, kwargs: Any) -> None:
         x = first_argument(args, kwargs)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -191,7 +191,7 @@ def survey(
             continue
         part = layout.part(module, names, copies_of(module, source.device, source.values))
         call = probe.calls[module].given(probe.hidden[module]).to(source.device)
-        find = partial(find_units, part, call.args, call.kwargs, is_part=True)
+        find = cache(partial(find_units, part, call.args, call.kwargs, is_part=True))
         if by_block:
             found += find(producers=producers and is_alone)
         if may_shift:

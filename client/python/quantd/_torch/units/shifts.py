@@ -10,12 +10,16 @@ source's output also joins the residual stream, as after BERT's norms, the bias 
 that adds to the stream gives m back.
 
 As folds are, shifts are tested numerically, on a shadow: a random one must keep the outputs. That
-also passes keys with no bias, where attention is blind to what all of them have in common.
+also passes keys with no bias, where attention is blind to what all of them have in common. But zeros
+that padding or a mask puts between a norm and its readers would not be shifted, and one batch may
+have none. So those must read the norm's very output.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,9 +27,10 @@ from typing import Any
 import torch
 
 from quantd._torch.model.layout import Layout
-from quantd._torch.units.shadow import Batch, Shadow
+from quantd._torch.units.shadow import Batch, Shadow, copied, device_of, quiet_pass
 from quantd._torch.units.trace import tensors_in
 from quantd._torch.units.unit_names import Unit
+from quantd._torch.units.units import reraise_unless_model_error
 
 # What may be left of a shift in the outputs, as a share of what the source's change alone does.
 _TOLERANCE = 1e-3
@@ -69,7 +74,16 @@ def find_shifts(
 
     `order` has the place of each layer that ran.
     """
-    shadow = Shadow(block.root, returns_arguments=True)
+    shadow, read = Shadow(block.root, returns_arguments=True), _outputs_read(block, batch)
+    holders = Counter(id(each) for _, each in block.root.named_parameters(remove_duplicate=False))
+
+    def is_possible(shift: Shift) -> bool:
+        source = shift.source["layer"]
+        names = map(_bias, (source, *shift.consumers, shift.restorer))
+        biases = [block.slots[name] for name in names if name in block.slots]
+        return all(x.rows is None and holders[id(x.whole)] == 1 for x in biases) and (
+            source in block.layers or all(source in read[name] for name in shift.consumers)
+        )
 
     def outputs(changes: Mapping[str, torch.Tensor]) -> torch.Tensor:
         slots = {name: block.slots[name] for name in changes}
@@ -84,9 +98,43 @@ def find_shifts(
         left, whole = ((outputs(x) - usual).norm() for x in (changes, {source: changes[source]}))
         return bool(left < _TOLERANCE * whole)
 
-    usual = outputs({})
-    found = (next(filter(keeps_outputs, _candidates(block, x, order)), None) for x in units)
+    options = [list(filter(is_possible, _candidates(block, unit, order))) for unit in units]
+    if not any(options):
+        return []
+    try:
+        usual = outputs({})
+        found = [next(filter(keeps_outputs, each), None) for each in options]
+    except Exception as error:  # It may not run in F32, which the search for units has warned of.
+        reraise_unless_model_error(error)
+        return []
     return [shift for shift in found if shift is not None]
+
+
+def _outputs_read(block: Layout, batch: Batch) -> dict[str, set[str]]:
+    """For each linear layer, the layers whose output it gets as they gave it, or in a view."""
+    given: dict[str, tuple[torch.Tensor, int]] = {}
+    read: dict[str, set[str]] = {name: set() for name in block.layers}
+
+    def note_output(name: str, module: Any, args: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor):
+            given[name] = output, output._version
+
+    def note_input(name: str, module: Any, args: Any, kwargs: Any) -> None:
+        address = next(tensors_in((args, kwargs))).data_ptr()
+        read[name] = {
+            n for n, (x, v) in given.items() if (x.data_ptr(), x._version) == (address, v)
+        }
+
+    with ExitStack() as hooks, quiet_pass(device_of(block.root)):
+        for name, module in {slot.layer: slot.module for slot in block.slots.values()}.items():
+            if name in block.layers:
+                note = partial(note_input, name)
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            else:
+                hooks.enter_context(module.register_forward_hook(partial(note_output, name)))
+        args, kwargs = copied(batch, torch.Tensor.clone)
+        block.root(*args, **kwargs)
+    return read
 
 
 def _candidates(block: Layout, unit: Unit, order: Mapping[str, int]) -> Iterator[Shift]:

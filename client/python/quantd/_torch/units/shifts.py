@@ -10,9 +10,9 @@ source's output also joins the residual stream, as after BERT's norms, the bias 
 that adds to the stream gives m back.
 
 As folds are, shifts are tested numerically, on a shadow: a random one must keep the outputs. That
-also passes keys with no bias, where attention is blind to what all of them have in common. But zeros
-that padding or a mask puts between a norm and its readers would not be shifted, and one batch may
-have none. So those must read the norm's very output.
+also passes keys with no bias, where attention is blind to what all of them have in common. But
+zeros that padding or a mask puts between a norm and its readers would not be shifted, and one batch
+may have none. So those must read the norm's very output.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 // sanitizer only of the order that CUDA promises: launches and barriers.
 #include "tests/cuda/simt/threads.h"
 
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <algorithm>

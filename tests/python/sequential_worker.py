@@ -12,8 +12,13 @@ from test_trained_scales import recipe
 import quantd
 
 DATA = batches(9)
-# With no folds, a step of experts has units that the ranks can divide.
-RUNS = {"llama": "w4a16-best", "moe": "fp8", "opt": recipe("w8a8", shift_inputs=True)}
+RUNS = {
+    "llama": "w4a16-best",
+    # With no folds, a step of experts has units that the ranks can divide.
+    "moe": "fp8",
+    # Smoothing a ReLU's nearly dead channel can magnify the last bit of a sum into 15% of a scale.
+    "opt": recipe("w8a8", shift_inputs=True, transforms=[]),
+}
 
 
 def main(folder):

@@ -163,8 +163,12 @@ def test_two_ranks_share_a_run_block_by_block(client, tmp_path):
         for figure in (lambda x: int(x["rows_observed"]), lambda x: x["output"]["noise"]):
             got, want = (sum(map(figure, each.values())) for each in (ours, alone.layers))
             assert got == pytest.approx(want, rel=0.01)
-        floats, shared = logits(tiny(name)), logits(load(tmp_path / f"{name}-ranks"))
-        assert distance(shared, floats) < 1.2 * distance(logits(load(tmp_path / "alone")), floats)
+        shared, single = load(tmp_path / f"{name}-ranks"), load(tmp_path / "alone")
+        for key, bias in shared.named_parameters():
+            if key.endswith(".bias"):
+                torch.testing.assert_close(bias, single.get_parameter(key), atol=1e-3, rtol=0)
+        floats = logits(tiny(name))
+        assert distance(logits(shared), floats) < 1.2 * distance(logits(single), floats)
     assert files(tmp_path / "llama-resumed") == files(tmp_path / "llama-ranks")
 
 

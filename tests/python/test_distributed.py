@@ -159,14 +159,15 @@ def test_two_ranks_share_a_run_block_by_block(client, tmp_path):
         alone = client.quantize_sequentially(tmp_path / name, data, recipe, tmp_path / "alone")
         first, second = (json.loads((tmp_path / f"{name}-{r}.json").read_text()) for r in (0, 1))
         assert first == second
+        shared, single = load(tmp_path / f"{name}-ranks"), load(tmp_path / "alone")
+        # Only the first block has the same inputs in both: a code in it may round the other way.
+        for key, bias in shared.named_parameters():
+            if ".layers.0." in key and key.endswith(".bias"):
+                torch.testing.assert_close(bias, single.get_parameter(key))
         ours = quantd.Report(first).layers
         for figure in (lambda x: int(x["rows_observed"]), lambda x: x["output"]["noise"]):
             got, want = (sum(map(figure, each.values())) for each in (ours, alone.layers))
             assert got == pytest.approx(want, rel=0.01)
-        shared, single = load(tmp_path / f"{name}-ranks"), load(tmp_path / "alone")
-        for key, bias in shared.named_parameters():
-            if key.endswith(".bias"):
-                torch.testing.assert_close(bias, single.get_parameter(key), atol=1e-3, rtol=0)
         floats = logits(tiny(name))
         assert distance(logits(shared), floats) < 1.2 * distance(logits(single), floats)
     assert files(tmp_path / "llama-resumed") == files(tmp_path / "llama-ranks")

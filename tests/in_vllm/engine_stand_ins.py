@@ -122,3 +122,5 @@ def install():
     CPUAttentionBackendImpl.forward = attention
     CPUAttentionBackendImpl.do_kv_cache_update = nothing
     gdn_attention._cpu_gdn_attention_nonspec = gated_delta_rule
+    # With AVX-512 BF16 it would pack that convolution's weight for a kernel of its own.
+    _cpu_ops.causal_conv1d_weight_pack = lambda weight: weight[:, None]
